@@ -1,0 +1,26 @@
+#include "common/launch.cuh"
+#include "quantize/convert.h"
+
+namespace tcgen::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class Job>
+__global__ void __launch_bounds__(kThreads) job_kernel(Job job) {
+  const int64_t index = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (index < job.count()) job(index);
+}
+
+}  // namespace
+
+template <class Job>
+void run(const Job& job, void* stream) {
+  launch<job_kernel<Job>>(
+      {.grid = dim3(ceil_div(job.count(), kThreads)), .threads = kThreads, .stream = stream}, job);
+}
+
+template void run(const QuantizeJob&, void*);
+template void run(const DequantizeJob&, void*);
+
+}  // namespace tcgen::cuda

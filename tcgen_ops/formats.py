@@ -1,0 +1,198 @@
+"""The FP4 number formats, and the plain PyTorch reference that defines every result."""
+
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1_MAX = 6.0
+E4M3_MAX = 448.0
+E4M3_MIN = 2.0**-9
+# Keeps E4M3_MIN / global scale a normal float32, however small the weights are.
+_MAX_GLOBAL_SCALE = 2.0**116
+# 6 * 2**(252 - 127) is the largest MXFP4 block that float32 holds.
+_MAX_E8M0_BYTE = 252
+
+
+@dataclass(frozen=True)
+class Format:
+    """E2M1 codes with one scale byte for every `block` consecutive inputs."""
+
+    name: str
+    block: int
+    scale_dtype: torch.dtype
+    """The dtype of the block scales in files and state dicts."""
+    max_scale_byte: int
+    """The largest byte that is a finite, non-negative scale."""
+    has_tensor_scale: bool
+
+
+NVFP4 = Format("nvfp4", 16, torch.float8_e4m3fn, 0x7E, has_tensor_scale=True)
+MXFP4 = Format("mxfp4", 32, torch.uint8, 0xFE, has_tensor_scale=False)
+FORMATS = {format.name: format for format in (NVFP4, MXFP4)}
+
+
+def get_format(format: str | Format) -> Format:
+    if isinstance(format, Format):
+        return format
+    if format not in FORMATS:
+        raise ValueError(f"unknown format {format!r}; choose from {', '.join(FORMATS)}")
+    return FORMATS[format]
+
+
+def encode_e2m1(values: Tensor) -> Tensor:
+    """Round to the nearest E2M1 code as `cvt.rn.satfinite` does: ties to even, NaN to +6."""
+    magnitude = values.abs().nan_to_num(E2M1_MAX).clamp(max=E2M1_MAX)
+    # The spacing is 0.5 up to 2, 1 up to 4, then 2; the finest grid that applies gives the least code.
+    code = (magnitude * 2).round().minimum(magnitude.round() + 2).minimum((magnitude / 2).round() + 4)
+    negative = values.signbit() & ~values.isnan()
+    return code.to(torch.uint8) | (negative.to(torch.uint8) << 3)
+
+
+def decode_e2m1(codes: Tensor) -> Tensor:
+    magnitudes = torch.tensor(E2M1_MAGNITUDES, dtype=torch.float32, device=codes.device)
+    return torch.cat([magnitudes, -magnitudes])[codes.int()]
+
+
+def pack_nibbles(codes: Tensor) -> Tensor:
+    """Two codes to a byte along the last dimension, the even one in the low nibble."""
+    return codes[..., 0::2] | (codes[..., 1::2] << 4)
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    return torch.stack([packed & 0xF, packed >> 4], dim=-1).flatten(-2)
+
+
+def decode_scales(scale_bytes: Tensor, format: Format) -> Tensor:
+    # A table, because only some devices have float8 casts.
+    scale_dtype = torch.float8_e4m3fn if format == NVFP4 else torch.float8_e8m0fnu
+    table = torch.arange(256, dtype=torch.uint8, device="cpu").view(scale_dtype).float()
+    return table.to(scale_bytes.device)[scale_bytes.int()]
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """An `[out_features, in_features]` matrix as files hold it: row-major, padded to whole blocks."""
+
+    format: Format
+    codes: Tensor
+    """uint8 `[out_features, blocks * block / 2]`."""
+    scales: Tensor
+    """uint8 `[out_features, blocks]`: the bits of the block scales."""
+    in_features: int
+    tensor_scale: Tensor | None = None
+    """NVFP4 only: float32, one value or one per row."""
+    divides: bool = True
+    """Whether block scales are divided by `tensor_scale` (compressed-tensors) or multiplied (ModelOpt)."""
+
+    def __post_init__(self) -> None:
+        blocks = -(-self.in_features // self.format.block)
+        for name, tensor, columns in (
+            ("codes", self.codes, blocks * self.format.block // 2),
+            ("block scales", self.scales, blocks),
+        ):
+            if tensor.dtype != torch.uint8 or tensor.shape != (self.out_features, columns):
+                raise ValueError(
+                    f"{self.format.name} {name} for {self.in_features} inputs must be uint8 "
+                    f"{[self.out_features, columns]}, got {tensor.dtype} {list(tensor.shape)}"
+                )
+        if (self.tensor_scale is not None) != self.format.has_tensor_scale:
+            need = "needs a" if self.format.has_tensor_scale else "has no"
+            raise ValueError(f"{self.format.name} {need} tensor scale")
+        if self.tensor_scale is not None and (
+            self.tensor_scale.dtype != torch.float32 or self.tensor_scale.numel() not in (1, self.out_features)
+        ):
+            raise ValueError(
+                "the tensor scale must be float32, one value or one per row, "
+                f"got {self.tensor_scale.dtype} {list(self.tensor_scale.shape)}"
+            )
+
+    @property
+    def out_features(self) -> int:
+        return self.codes.shape[0]
+
+    def to(self, device: torch.device | str) -> "QuantizedWeight":
+        tensor_scale = None if self.tensor_scale is None else self.tensor_scale.to(device)
+        return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), tensor_scale=tensor_scale)
+
+    def check_values(self) -> None:
+        """Raise `ValueError` for a scale that no finite weight can have."""
+        if self.codes.is_meta or not self.scales.numel():
+            return
+        if (largest := int(self.scales.max())) > self.format.max_scale_byte:
+            raise ValueError(f"a block scale is NaN or negative (byte {largest:#04x})")
+        if self.tensor_scale is not None and not (self.tensor_scale.isfinite() & (self.tensor_scale > 0)).all():
+            raise ValueError("the tensor scale is not a positive, finite number")
+
+    def steps(self) -> Tensor:
+        """What a code of 1.0 is worth in each block: float32 `[out_features, blocks]`."""
+        return block_steps(self.scales, self.format, self.tensor_scale, self.divides)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        values = decode_e2m1(unpack_nibbles(self.codes)).unflatten(1, (self.scales.shape[1], self.format.block))
+        return (values * self.steps()[..., None]).flatten(1)[:, : self.in_features].to(dtype).contiguous()
+
+
+def block_steps(scale_bytes: Tensor, format: Format, tensor_scale: Tensor | None, divides: bool = True) -> Tensor:
+    scales = decode_scales(scale_bytes, format)
+    if tensor_scale is None:
+        return scales
+    return scales / tensor_scale.reshape(-1, 1) if divides else scales * tensor_scale.reshape(-1, 1)
+
+
+def split_blocks(matrix: Tensor, format: Format) -> Tensor:
+    """float32 `[rows, blocks, block]`, the last block padded with zeros."""
+    padded = F.pad(matrix.float(), (0, -matrix.shape[1] % format.block))
+    return padded.unflatten(1, (padded.shape[1] // format.block, format.block))
+
+
+def finite_amax(weight: Tensor) -> Tensor:
+    """The largest magnitude as a float32 scalar; raises `ValueError` for NaN or inf."""
+    if not weight.numel():
+        return weight.new_zeros((), dtype=torch.float32)
+    low, high = weight.aminmax()
+    amax = torch.maximum(-low, high).float()
+    if not weight.is_meta and not amax.isfinite():
+        raise ValueError(f"cannot quantize weights that hold {'NaN' if amax.isnan() else 'inf'}")
+    return amax
+
+
+def global_scale_for(amax: Tensor, top_block_scale: float = E4M3_MAX) -> Tensor:
+    """The NVFP4 divisor under which the block that holds `amax` gets the scale `top_block_scale`."""
+    scale = torch.full_like(amax, E2M1_MAX * top_block_scale) / amax
+    return torch.where(amax > 0, scale.clamp(max=_MAX_GLOBAL_SCALE), 1.0)
+
+
+def absmax_scales(block_amax: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
+    """The scale bytes that put each block's largest magnitude at the top of the E2M1 range."""
+    if global_scale is not None:
+        scales = block_amax * (global_scale.reshape(-1, 1) * (1 / E2M1_MAX))
+        return scales.clamp(E4M3_MIN, E4M3_MAX).to(format.scale_dtype).view(torch.uint8)
+    # A mantissa of 1.75 or more is nearer to 4 under the next exponent than to 6 under this one.
+    exponent = (block_amax.view(torch.int32) + (1 << 21)) >> 23
+    return (exponent - 2).clamp(0, _MAX_E8M0_BYTE).to(torch.uint8)
+
+
+def quantize(weight: Tensor, format: str | Format, global_scale: Tensor | None = None) -> QuantizedWeight:
+    """Round a matrix to the nearest codes under absmax scales.
+
+    `global_scale` is NVFP4's divisor, for layers that must share one; by default it comes from `weight`.
+    """
+    format = get_format(format)
+    global_scale = checked_global_scale(weight, format, global_scale)
+    blocks = split_blocks(weight.detach(), format)
+    scales = absmax_scales(blocks.abs().amax(-1), format, global_scale)
+    codes = encode_e2m1(blocks / block_steps(scales, format, global_scale)[..., None])
+    return QuantizedWeight(format, pack_nibbles(codes.flatten(1)), scales, weight.shape[1], global_scale)
+
+
+def checked_global_scale(weight: Tensor, format: Format, global_scale: Tensor | None) -> Tensor | None:
+    """Check that `weight` can be quantized, and return the NVFP4 divisor to do it with."""
+    if weight.dim() != 2 or not weight.is_floating_point():
+        raise ValueError(f"can only quantize a floating-point matrix, got {weight.dtype} {list(weight.shape)}")
+    amax = finite_amax(weight.detach())
+    if not format.has_tensor_scale:
+        return None
+    return global_scale_for(amax) if global_scale is None else global_scale.to(weight.device, torch.float32)

@@ -1,0 +1,87 @@
+"""Which kernel runs a shape, and why. The choice itself is made in csrc/dispatch."""
+
+from dataclasses import astuple, dataclass, replace
+
+import torch
+
+from tcgen_ops.formats import Format, get_format
+from tcgen_ops.ops.convert import NATIVE_DTYPES
+from tcgen_ops.ops.library import BUILT_CARDS, PATH, WITH_CUDA, native
+
+
+@dataclass(frozen=True)
+class Card:
+    """The facts that the choice rests on; csrc/dispatch/plan.h explains them."""
+
+    sm: int
+    code_sm: int
+    native: bool
+    sms: int
+    smem_bytes: int
+    memory_gb_per_s: int
+    clock_mhz: int
+    cluster_sms: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    """The kernel and its tiling, as `ops.run_plan` takes them."""
+    activation_bits: int = 16
+    scratch_bytes: int = 0
+    microseconds: float | None = None
+    """The cost model's estimate."""
+    reason: str = ""
+
+    @property
+    def kernel(self) -> str:
+        return self.name.split()[0]
+
+
+def build_info() -> dict[str, str | list[str]]:
+    return {"library": str(PATH), "targets": [f"sm_{sm}" for sm in BUILT_CARDS]}
+
+
+def card(device: torch.device | str | int = "cuda") -> Card:
+    index = torch.device(device).index
+    sm, code_sm, is_native, sms, smem_bytes, memory, clock, *clusters = native.card(
+        torch.cuda.current_device() if index is None else index
+    )
+    return Card(sm, code_sm, bool(is_native), sms, smem_bytes, memory, clock, tuple(clusters))
+
+
+def candidates(
+    card: Card, format: str | Format, dtype: torch.dtype, activation_bits: int, m: int, n: int, k: int, experts: int = 0
+) -> list[Plan]:
+    """Every plan that can run `[m, k] x [n, k]` on `card`, the chosen one first."""
+    *facts, clusters = astuple(card)
+    lines = native.plans(
+        [*map(int, facts), *clusters], get_format(format).name, dtype, activation_bits, m, n, k, experts
+    )
+    fields = (line.split(",") for line in lines.splitlines())
+    plans = [Plan(name, int(bits), int(scratch), float(time)) for name, bits, scratch, time in fields]
+    return sorted(plans, key=lambda plan: plan.microseconds or 0.0)
+
+
+def choose(
+    where: Card | torch.device, format: str | Format, dtype: torch.dtype, activation_bits: int, m: int, n: int, k: int
+) -> Plan:
+    """The plan that `ops.linear` runs on a device, or would run on a card."""
+    if dtype not in NATIVE_DTYPES:
+        return Plan("torch", reason=f"there is no kernel for {dtype}")
+    if isinstance(where, torch.device):
+        if where.type == "cpu":
+            return Plan("cpu", reason="a CPU keeps the input as it is")
+        if where.type != "cuda" or not WITH_CUDA:
+            return Plan("torch", reason=f"this build has no kernel for {where.type} devices")
+        where = card(where)
+    plans = candidates(where, format, dtype, activation_bits, max(m, 1), max(n, 1), max(k, 1))
+    if not plans:
+        return Plan("torch", reason=f"the code for sm_{where.code_sm} has no kernel for {dtype}")
+    best = plans[0]
+    reason = f"least estimated time, {best.microseconds:.1f} us"
+    if rival := next((plan for plan in plans if plan.kernel != best.kernel), None):
+        reason += f" ({rival.kernel}: {rival.microseconds:.1f} us)"
+    if not where.native:
+        reason += f"; sm_{where.sm} is not among the build's targets, so only weight-only kernels run"
+    return replace(best, reason=reason)
