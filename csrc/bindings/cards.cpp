@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "bindings/tensors.h"
+#include "cpu/linear.h"
 
 namespace tcgen::bindings {
 
@@ -62,6 +63,8 @@ std::string plans(std::vector<int64_t> facts, std::string format, ScalarType typ
 
 std::string built_cards() { return TCGEN_CARDS; }
 
+std::string cpu_instruction_set() { return cpu::instruction_set(); }
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tcgen_ops, m) {
@@ -70,12 +73,14 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tcgen_ops, m) {
       "plans(int[] card, str format, ScalarType dtype, int activation_bits, int m, int n, int k, int "
       "experts) -> str");
   m.def("built_cards() -> str");
+  m.def("cpu_instruction_set() -> str");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(tcgen_ops, CompositeExplicitAutograd, m) {
   m.impl("card", TORCH_BOX(&card));
   m.impl("plans", TORCH_BOX(&plans));
   m.impl("built_cards", TORCH_BOX(&built_cards));
+  m.impl("cpu_instruction_set", TORCH_BOX(&cpu_instruction_set));
 }
 
 }  // namespace tcgen::bindings

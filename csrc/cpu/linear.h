@@ -11,6 +11,9 @@ namespace tcgen::cpu {
 // Runs body(begin, end) over a partition of [0, count).
 using ParallelFor = void (*)(int64_t count, const std::function<void(int64_t, int64_t)>& body);
 
+// The one that `linear` uses: the best this CPU has, or what the variable TCGEN_CPU_ISA names.
+const char* instruction_set();
+
 void linear(const Problem& problem, ParallelFor parallel_for);
 
 }  // namespace tcgen::cpu

@@ -71,7 +71,7 @@ def choose(
         return Plan("torch", reason=f"there is no kernel for {dtype}")
     if isinstance(where, torch.device):
         if where.type == "cpu":
-            return Plan("cpu", reason="a CPU keeps the input as it is")
+            return Plan(f"cpu {native.cpu_instruction_set()}", reason="a CPU keeps the input as it is")
         if where.type != "cuda" or not WITH_CUDA:
             return Plan("torch", reason=f"this build has no kernel for {where.type} devices")
         where = card(where)
