@@ -17,7 +17,6 @@ SOURCES = sorted(path for path in (ROOT / "csrc").rglob("*") if path.suffix in (
 ALL_CARDS = "7.5 8.0 8.9 9.0 10.0 11.0 12.0"
 # A file named after a family holds instructions that only these targets have.
 FAMILY_TARGETS = {
-    "sm89": {89: "89"},
     "sm90": {90: "90a"},
     "sm100": {100: "100f", 103: "100f", 110: "110f"},
     "sm120": {120: "120f", 121: "120f"},
@@ -71,9 +70,9 @@ def gencode(source: Path, cards: list[int]) -> list[str]:
     family = FAMILY_TARGETS.get(source.name.split("_")[0])
     targets = sorted({family[card] for card in cards if card in family}) if family else list(map(str, cards))
     flags = [f"-gencode=arch=compute_{target},code=sm_{target}" for target in targets]
-    if targets and (family is None or "89" in targets):
+    if targets and family is None:
         # PTX serves the cards that were left out or came later.
-        portable = {min(80, cards[0]), cards[-1]} if family is None else {89}
+        portable = {min(80, cards[0]), cards[-1]}
         flags += [f"-gencode=arch=compute_{card},code=compute_{card}" for card in sorted(portable)]
     return flags
 
@@ -113,7 +112,7 @@ def ninja_file(library: Path, nvcc: str | None, cards: list[int]) -> str:
         if source.suffix == ".cu":
             if not (flags := gencode(source, cards)):
                 continue
-            flags += ["--expt-relaxed-constexpr", "-Xfatbin=-compress-all"]
+            flags += ["--expt-relaxed-constexpr", "-Xfatbin=-compress-all", "-diag-suppress=177"]
             flags += defines * (source.parent.name == "dispatch")
         else:
             flags = list(map(str, binding)) * (source.parent.name == "bindings")

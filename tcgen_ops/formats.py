@@ -136,7 +136,10 @@ class QuantizedWeight:
 
 
 def block_steps(scale_bytes: Tensor, format: Format, tensor_scale: Tensor | None, divides: bool = True) -> Tensor:
-    scales = decode_scales(scale_bytes, format)
+    return _apply_tensor_scale(decode_scales(scale_bytes, format), tensor_scale, divides)
+
+
+def _apply_tensor_scale(scales: Tensor, tensor_scale: Tensor | None, divides: bool) -> Tensor:
     if tensor_scale is None:
         return scales
     return scales / tensor_scale.reshape(-1, 1) if divides else scales * tensor_scale.reshape(-1, 1)
@@ -196,3 +199,25 @@ def checked_global_scale(weight: Tensor, format: Format, global_scale: Tensor | 
     if not format.has_tensor_scale:
         return None
     return global_scale_for(amax) if global_scale is None else global_scale.to(weight.device, torch.float32)
+
+
+def _round_to_e4m3(values: Tensor) -> Tensor:
+    return values.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).float()
+
+
+def simulate_fp8_input(x: Tensor) -> Tensor:
+    """`x` as the 8-bit kernels see it, in float32: E4M3 under one scale per row."""
+    amax = x.float().abs().amax(-1, keepdim=True).clamp(min=1 / _MAX_GLOBAL_SCALE)
+    return _round_to_e4m3(x.float() * (torch.full_like(amax, E4M3_MAX) / amax)) * (amax * (1 / E4M3_MAX))
+
+
+def simulate_fp8_weight(weight: QuantizedWeight) -> Tensor:
+    """The weights as the 8-bit kernels see them, in float32.
+
+    Code times block scale is rounded to E4M3, after a shift that puts the row's largest scale in [32, 64).
+    """
+    codes = decode_e2m1(unpack_nibbles(weight.codes)).unflatten(1, (-1, weight.format.block))
+    scales = (decode_scales(weight.scales, weight.format) * codes.any(-1)).double()
+    shift = torch.exp2(6.0 - torch.frexp(scales.amax(1, keepdim=True)).exponent.double())
+    rounded = (_round_to_e4m3(codes * (scales * shift).float()[..., None]).flatten(1) / shift).float()
+    return _apply_tensor_scale(rounded, weight.tensor_scale, weight.divides)[:, : weight.in_features]

@@ -51,8 +51,11 @@ void run_on_gpu(const Call& call, const Problem& problem) {
     plan = choose(card, shape);
     require(plan.has_value(), "this card has no kernel for ", call.x.scalar_type(), " input");
   } else {
+    int rows = 0, tokens = 0;  // spares most candidates the cost of being named
+    std::sscanf(call.plan.c_str(), "%*s %dx%d", &rows, &tokens);
     candidates(card, shape, [&](const Plan& candidate) {
-      if (candidate.name() == call.plan) plan = candidate;
+      if (candidate.rows == rows && candidate.tokens == tokens && candidate.name() == call.plan)
+        plan = candidate;
     });
     require(plan.has_value(), "plan '", call.plan, "' is not a candidate for this card and shape");
   }

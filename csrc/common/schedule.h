@@ -42,4 +42,11 @@ struct TileOrder {
   }
 };
 
+// The floats between tokens in a SumTile; the padding spreads a fragment over all banks.
+TCGEN_SHARED_FN int sum_tile_pitch(int rows) { return rows + 4; }
+
+TCGEN_SHARED_FN int sum_tile_bytes(int rows, int tokens, int parts = 1) {
+  return rows * 8 + parts * tokens * sum_tile_pitch(rows) * 4;
+}
+
 }  // namespace tcgen

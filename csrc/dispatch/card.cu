@@ -10,11 +10,8 @@ namespace {
 // Built for the same targets as the portable kernels, so the driver picks the same code for it.
 __global__ void probe_kernel() {}
 
-bool family_is_built([[maybe_unused]] int sm, [[maybe_unused]] int code_sm) {
-  bool built = code_sm < 89 && sm < 89;
-#ifdef TCGEN_WITH_SM89
-  built |= code_sm == 89;
-#endif
+bool family_is_built(int sm, int code_sm) {
+  bool built = sm < 89 ? code_sm / 10 == sm / 10 : sm == 89 && code_sm == 89;
 #ifdef TCGEN_WITH_SM90
   built |= sm == 90;
 #endif

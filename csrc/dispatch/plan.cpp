@@ -1,17 +1,29 @@
 #include "dispatch/plan.h"
 
-#include <sstream>
+#include <cstdio>
+
+#include "dispatch/families.h"
 
 namespace tcgen {
 
 std::string Plan::name() const {
-  std::ostringstream text;
-  text << info(kernel).name << ' ' << rows << 'x' << tokens << " k" << split_k << " c" << multicast << " s"
-       << stages;
-  return text.str();
+  char text[96];
+  std::snprintf(text, sizeof text, "%s %dx%d k%d c%d s%d", info(kernel).name, rows, tokens, split_k,
+                multicast, stages);
+  return text;
 }
 
-void candidates(const Card&, const Shape&, const Offer&) {}
+void candidates(const Card& card, const Shape& shape, const Offer& offer) {
+  if (shape.dtype == Dtype::kFp32 || (shape.dtype == Dtype::kBf16 && card.code_sm < 80)) return;
+  const bool may_round = shape.activation_bits <= 8;
+  offer_skinny(card, shape, offer);
+  offer_tiled(card, shape, false, offer);
+  if (card.code_sm == 89 && may_round) offer_tiled(card, shape, true, offer);
+  if (card.sm == 90 && card.native) {
+    offer_wgmma(card, shape, false, offer);
+    if (may_round) offer_wgmma(card, shape, true, offer);
+  }
+}
 
 std::optional<Plan> choose(const Card& card, const Shape& shape) {
   std::optional<Plan> best;

@@ -25,6 +25,12 @@ __device__ __forceinline__ void pin(float (&d)[kBlocks][4]) {
     asm volatile("" : "+f"(block[0]), "+f"(block[1]), "+f"(block[2]), "+f"(block[3])::"memory");
 }
 
+// Keeps the compiler from sinking the computation of operands below a fence.
+__device__ __forceinline__ void pin(uint4 (&a)[4]) {
+#pragma unroll
+  for (uint4& f : a) asm volatile("" : "+r"(f.x), "+r"(f.y), "+r"(f.z), "+r"(f.w)::"memory");
+}
+
 // Describes K-major rows of 128 bytes under the 128-byte swizzle, starting at `address`.
 constexpr uint64_t wgmma_descriptor(uint32_t address) {
   constexpr uint64_t kUnusedLeadingOffset = 1, kBytesPer8Rows = 1024, kSwizzle128 = 1;

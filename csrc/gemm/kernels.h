@@ -1,0 +1,33 @@
+// The launchers of the GEMM kernels and of what prepares their input.
+#pragma once
+
+#include "dispatch/plan.h"
+
+namespace tcgen::cuda {
+
+struct Call {
+  const Card& card;
+  const Plan& plan;
+  const Problem& problem;
+  void* scratch;
+  void* stream;
+
+  // Whether kernels may start before the previous one ends.
+  bool overlap() const { return card.code_sm >= 90; }
+};
+
+void run_skinny(const Call& call);
+void run_tiled(const Call& call);
+void run_wgmma(const Call& call);
+
+struct Input {
+  const uint8_t* bytes;
+  int64_t row_bytes, stride_bytes;
+  const float* scales;  // one per row if the input is rounded, else null
+};
+
+// The input as a 16-bit or 8-bit plan reads it: as given, or rounded to E4M3 at the start of the scratch
+// memory.
+Input prepare_input(const Call& call);
+
+}  // namespace tcgen::cuda
