@@ -1,5 +1,6 @@
 """The FP4 number formats, and the plain PyTorch reference that defines every result."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -116,6 +117,33 @@ class QuantizedWeight:
     def to(self, device: torch.device | str) -> "QuantizedWeight":
         tensor_scale = None if self.tensor_scale is None else self.tensor_scale.to(device)
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device), tensor_scale=tensor_scale)
+
+    @staticmethod
+    def concatenate(weights: Sequence["QuantizedWeight"]) -> "QuantizedWeight":
+        """The rows of `weights` one after another, each under its own tensor scale."""
+        first = weights[0]
+        if len(weights) == 1:
+            return first
+        if any(
+            (w.format, w.in_features, w.divides) != (first.format, first.in_features, first.divides) for w in weights
+        ):
+            raise ValueError("only weights of one format, width and kind of tensor scale can be joined")
+        per_row = [w.tensor_scale.reshape(-1).expand(w.out_features) for w in weights if w.tensor_scale is not None]
+        codes, scales = torch.cat([w.codes for w in weights]), torch.cat([w.scales for w in weights])
+        return replace(first, codes=codes, scales=scales, tensor_scale=torch.cat(per_row) if per_row else None)
+
+    def take_rows(self, rows: Tensor | slice) -> "QuantizedWeight":
+        tensor_scale = self.tensor_scale
+        if tensor_scale is not None and tensor_scale.numel() > 1:
+            tensor_scale = tensor_scale.reshape(-1)[rows]
+        return replace(self, codes=self.codes[rows], scales=self.scales[rows], tensor_scale=tensor_scale)
+
+    def take_columns(self, start: int, stop: int) -> "QuantizedWeight":
+        block = self.format.block
+        if start % block or stop % block:
+            raise ValueError(f"cannot split inputs at {start} and {stop}: {self.format.name} has blocks of {block}")
+        codes, scales = self.codes[:, start // 2 : stop // 2], self.scales[:, start // block : stop // block]
+        return replace(self, codes=codes, scales=scales, in_features=stop - start)
 
     def check_values(self) -> None:
         """Raise `ValueError` for a scale that no finite weight can have."""

@@ -62,3 +62,11 @@ class ReadOnlyWeight(Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return f"ReadOnlyWeight({self._decode()!r})"
+
+
+def dtype_after(fn: Callable[[Tensor], Tensor], packed: Tensor, dtype: torch.dtype) -> torch.dtype:
+    """The dtype that a packed layer reports after `Module._apply(fn)`."""
+    # Module.type() converts integer buffers as well.
+    if fn(packed.new_empty(0)).dtype != packed.dtype:
+        raise TypeError("type() would convert an FP4 layer's packed bytes; use to(dtype)")
+    return fn(packed.new_empty(0, dtype=dtype)).dtype

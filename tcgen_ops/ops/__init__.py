@@ -1,7 +1,20 @@
 """The operators behind the layers: native kernels where there are any, plain PyTorch elsewhere."""
 
 from tcgen_ops.ops.convert import dequantize, quantize
+from tcgen_ops.ops.grouped import grouped_linear
 from tcgen_ops.ops.matmul import linear, run_plan
 from tcgen_ops.ops.plans import Card, Plan, build_info, candidates, card, choose
 
-__all__ = ["Card", "Plan", "build_info", "candidates", "card", "choose", "dequantize", "linear", "quantize", "run_plan"]
+__all__ = [
+    "Card",
+    "Plan",
+    "build_info",
+    "candidates",
+    "card",
+    "choose",
+    "dequantize",
+    "grouped_linear",
+    "linear",
+    "quantize",
+    "run_plan",
+]

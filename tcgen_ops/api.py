@@ -1,0 +1,45 @@
+"""`quantize_model`, for any PyTorch model. Only a transformers model makes it import transformers."""
+
+import sys
+from collections.abc import Iterable
+from typing import TypeVar
+
+from torch import nn
+
+from tcgen_ops.formats import Format, get_format
+from tcgen_ops.nn.packed import check_activation_bits
+from tcgen_ops.quantize import Method, get_method, quantize_in_place, select
+from tcgen_ops.quantize.methods import DEFAULT_METHOD
+from tcgen_ops.quantize.selection import log_skipped
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def quantize_model(
+    model: Model,
+    format: str | Format = "nvfp4",
+    activation_bits: int = 4,
+    ignore: Iterable[str] | None = None,
+    *,
+    method: str | Method = DEFAULT_METHOD,
+    quantize_head: bool = False,
+) -> Model:
+    """Replace `model`'s linear layers and experts by packed ones, in place. After an error it is as it was.
+
+    `ignore` holds module names, their trailing or inner parts, globs, or `re:` and a regular expression. The output
+    head stays dense unless `quantize_head`. `model.fp4_skipped` then gives each layer left alone, with the reason.
+    """
+    format, method = get_format(format), get_method(method)
+    check_activation_bits(activation_bits)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"quantize_model takes a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())):
+        from tcgen_ops.hf.in_place import quantize_pretrained
+
+        selection = quantize_pretrained(model, format, activation_bits, ignore or (), method, quantize_head)
+    else:
+        selection = select(model, ignore or (), quantize_head)
+        quantize_in_place(model, selection, format, activation_bits, method)
+    log_skipped(selection.skipped)
+    model.fp4_skipped = selection.skipped  # type: ignore[assignment]
+    return model

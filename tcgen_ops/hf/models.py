@@ -1,0 +1,73 @@
+"""Builds transformers models without weights, and prepares them to receive packed layers."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+
+from tcgen_ops.checkpoint import CheckpointError
+from tcgen_ops.checkpoint.dialects import CONFIG_KEYS
+from tcgen_ops.checkpoint.files import CONFIG_NAME
+from tcgen_ops.quantize import Matrix
+
+
+def read_config(
+    folder: Path, trust_remote_code: bool = False, **overrides: Any
+) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """The model's config, and the `overrides` that are not settings of it."""
+    try:
+        return AutoConfig.from_pretrained(
+            folder, trust_remote_code=trust_remote_code, return_unused_kwargs=True, **overrides
+        )
+    except Exception as error:  # Each config class validates its fields in its own way.
+        raise CheckpointError(f"{folder / CONFIG_NAME}: {error}") from error
+
+
+def forget_quantization(config: PreTrainedConfig) -> None:
+    for holder in (config, config.get_text_config(decoder=True)):
+        for key in CONFIG_KEYS:
+            vars(holder).pop(key, None)
+
+
+def model_class(config: PreTrainedConfig) -> Any:
+    """The class that the config names, or the auto class that leads to it."""
+    architecture = (config.architectures or [""])[0]
+    if not type(config).__module__.startswith("transformers."):
+        for auto, reference in getattr(config, "auto_map", {}).items():
+            if auto.startswith("AutoModel") and reference.endswith(f".{architecture}"):
+                return getattr(transformers, auto)
+    named = getattr(transformers, architecture, None)
+    if isinstance(named, type) and issubclass(named, PreTrainedModel):
+        return named
+    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
+
+
+def from_config(
+    config: PreTrainedConfig, device: torch.device | str, trust_remote_code: bool = False
+) -> PreTrainedModel:
+    """A model with newly initialised weights, or on the meta device with none."""
+    cls = model_class(config)
+    with torch.device(device):
+        if issubclass(cls, PreTrainedModel):
+            return cls._from_config(config).eval()
+        return cls.from_config(config, trust_remote_code=trust_remote_code).eval()
+
+
+def hollow(model: PreTrainedModel, matrices: Iterable[Matrix]) -> None:
+    """Make these meta parameters plain attributes: model code still finds them, but nothing loads or fills them."""
+    for module_name, name in {(matrix.module, matrix.parameter) for matrix in matrices}:
+        module: Any = model.get_submodule(module_name)
+        placeholder = module._parameters.pop(name).detach()
+        placeholder._is_hf_initialized = True
+        setattr(module, name, placeholder)
+        untie(model, f"{module_name}.{name}")
+
+
+def untie(model: PreTrainedModel, key: str) -> None:
+    """A packed output head is no longer the input embedding."""
+    if model.all_tied_weights_keys.pop(key, None):
+        model.config.tie_word_embeddings = model.config.get_text_config(decoder=True).tie_word_embeddings = False

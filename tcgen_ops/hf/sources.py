@@ -1,0 +1,177 @@
+"""Where a loading model's packed layers come from: dense files, quantized on the way, or an FP4 checkpoint."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tcgen_ops.checkpoint import CheckpointError
+from tcgen_ops.checkpoint.files import TensorFiles
+from tcgen_ops.checkpoint.reader import Checkpoint
+from tcgen_ops.checkpoint.storage import Stored, Weight
+from tcgen_ops.checkpoint.validation import check_finite, check_stored, find_fault
+from tcgen_ops.formats import Format
+from tcgen_ops.hf.manifest import Manifest, concatenate, gather
+from tcgen_ops.hf.names import Binding, Names, Piece, all_matrices, check_dense
+from tcgen_ops.hf.placement import Placement
+from tcgen_ops.hf.plan import Plan
+from tcgen_ops.hf.transforms import Transforms
+from tcgen_ops.quantize import Matrix, Method, Result
+from tcgen_ops.quantize.selection import log_skipped, why_irreplaceable
+from tcgen_ops.quantize.swap import by_parameter, finished_parameters
+
+
+class Source(Protocol):
+    bits_per_weight: dict[Matrix, float]
+    """The matrices that will be packed."""
+    claimed: set[str]
+    """The tensors that transformers must leave alone."""
+
+    def fill(self, placement: Placement) -> Manifest:
+        """Put the packed layers into the model, once transformers has loaded the rest."""
+
+
+def _bits(format: Format | None) -> float:
+    return 8 if format is None else 4 + 8 / format.block
+
+
+class DenseSource:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        conversions: list[Any],
+        files: TensorFiles,
+        format: Format,
+        activation_bits: int,
+        ignore: Iterable[str],
+        method: Method,
+        quantize_head: bool,
+    ) -> None:
+        self._model, self._files, self._method, self._activation_bits = model, files, method, activation_bits
+        self._plan = Plan.for_files(model, conversions, files, format, ignore, quantize_head)
+        self.bits_per_weight = dict.fromkeys(self._plan.selection.matrices, _bits(format))
+        self.claimed = self._plan.consumed
+
+    def fill(self, placement: Placement) -> Manifest:
+        rest = Result({})
+        for matrices, weight in finished_parameters(
+            self._plan.job(self._files, placement.device_of), self._method, rest
+        ):
+            placement.add(matrices, [weight], self._activation_bits)
+        for key, value in rest.tensors.items():
+            if type(parameter := self._model.get_parameter(key)) is not torch.nn.Parameter or parameter.is_meta:
+                raise ValueError(f"this method changes {key}, which is offloaded or sharded; use `tcgen quantize`")
+            parameter.copy_(value)
+        placement.install()
+        self._model.fp4_skipped = self._plan.selection.skipped  # type: ignore[assignment]
+        log_skipped(self._plan.selection.skipped)
+        return self._plan.finish(self._activation_bits, rest.input_scales)
+
+
+class PackedSource:
+    """Making one checks the headers against the model, which may be on the meta device."""
+
+    def __init__(
+        self, model: PreTrainedModel, conversions: list[Any], checkpoint: Checkpoint, activation_bits: int | None
+    ) -> None:
+        self._model, self._checkpoint, self._activation_bits = model, checkpoint, activation_bits
+        self.names = names = Names(model, conversions, checkpoint.shapes, checkpoint.stored, checkpoint.where)
+        self._refuse_unknown()
+        check_dense(names, checkpoint.folder)
+        self.bindings: dict[Matrix, Binding] = {}
+        self._bind()
+        self.bits_per_weight = {m: _bits(self._stored(b.pieces[0]).format) for m, b in self.bindings.items()}
+        self._side_keys = checkpoint.side_keys & names.unused.keys()
+        self.claimed = checkpoint.packed_keys | self._side_keys
+        self.transforms = Transforms(checkpoint, names, self.bindings)
+
+    def fill(self, placement: Placement) -> Manifest:
+        checkpoint, files = self._checkpoint, self._checkpoint.files
+        for matrices in by_parameter(self.bindings).values():
+            floors = [checkpoint.activation_bits(piece.key) for piece in self._pieces(matrices)]
+            steps = self.transforms.steps(matrices)
+            alike = len({tuple((id(step.factor), step.on_output) for step in each) for each in steps}) == 1
+            weights = self._read(matrices, placement.device_of(matrices[0].module), apart=not alike)
+            placement.add(matrices, weights, self._activation_bits or max(floors), steps)
+        self._check_dense_values()
+        placement.install(self.transforms.of_dense_layers())
+        carried = {key: files.read(key).clone() for key in self._side_keys}
+        declared = checkpoint.declared
+        metadata = files.metadata if declared.dialect == "torchao" else {}
+        return Manifest(self.bindings, checkpoint.stored, declared.config, declared.modelopt_config, carried, metadata)
+
+    def _read(self, matrices: Sequence[Matrix], device: torch.device, apart: bool) -> list[Weight]:
+        """One parameter's rows as one weight; or one weight for each expert, if asked or if they differ in kind."""
+        files = self._checkpoint.files
+        pieces = {piece: self._stored(piece).read(files, device, piece.expert) for piece in self._pieces(matrices)}
+        weights = [gather(m, self.bindings[m], [pieces[piece] for piece in self.bindings[m].pieces]) for m in matrices]
+        formats = {self._stored(piece).format for piece in pieces}
+        if not apart and len(formats) == 1 and None not in formats:
+            weights = [concatenate(weights)]
+        if any(map(find_fault, weights)):
+            for piece, weight in pieces.items():
+                check_stored(self._stored(piece), weight, files)
+        return weights
+
+    def _pieces(self, matrices: Sequence[Matrix]) -> Iterator[Piece]:
+        return (piece for matrix in matrices for piece in self.bindings[matrix].pieces)
+
+    def _stored(self, piece: Piece) -> Stored:
+        return self._checkpoint.stored[piece.key]
+
+    def _bind(self) -> None:
+        names, stored, where = self.names, self._checkpoint.stored, self._checkpoint.where
+        matrices = all_matrices(self._model)
+        for key, wanted in by_parameter(matrices.values()).items():
+            sources = names.sources.get(key, [])
+            if not any(source in stored for source in sources):
+                continue
+            module = wanted[0].module
+            if reason := why_irreplaceable(
+                self._model.get_submodule(module), self._model.get_submodule(module.rpartition(".")[0])
+            ):
+                raise CheckpointError(f"{where(sources[0])} is quantized, but {module} cannot be packed: {reason}")
+            for matrix in wanted:
+                if matrix not in self.bindings:
+                    binding = names.bind(matrix, matrices)
+                    self.bindings |= dict.fromkeys(binding.rows, binding)
+        modules = {matrix.module for matrix in self.bindings}
+        for matrix in matrices.values():
+            if matrix.module in modules:
+                pieces = self.bindings[matrix].pieces if matrix in self.bindings else ()
+                if (
+                    len({stored[p.key].kind if p.key in stored else None for p in pieces}) != 1
+                    or pieces[0].key not in stored
+                ):
+                    first = pieces[0].key if pieces else names.sources[matrix.key][0]
+                    raise CheckpointError(f"{where(first)}: mixing formats within {matrix.module} is not supported")
+        bound = {piece.key for binding in self.bindings.values() for piece in binding.pieces}
+        if stray := next((key for key in stored if key not in bound and key not in names.unused), None):
+            raise CheckpointError(
+                f"{where(stray)} is quantized, but is neither a linear layer's nor an expert's weight"
+            )
+
+    def _refuse_unknown(self) -> None:
+        """A tensor beside a layer's weight changes the layer's result in a way that is not known here."""
+        checkpoint, names = self._checkpoint, self.names
+        layers = {key.rpartition(".")[0] for key in checkpoint.stored if key not in names.unused}
+        for key in names.unused.keys() - checkpoint.side_keys:
+            layer, _, leaf = key.rpartition(".")
+            beside_dense = f"{layer}.weight" in names.shapes and f"{layer}.weight" not in names.unused
+            if layer in layers or (beside_dense and leaf.startswith("weight_")):
+                raise CheckpointError(
+                    f"{checkpoint.where(key)} is not supported, and {layer} would be wrong without it"
+                )
+
+    def _check_dense_values(self) -> None:
+        for key, parameter in self._model.named_parameters():
+            if key in self.names.sources:
+                where = self._checkpoint.where(self.names.sources[key][0])
+                # transformers 5.17 takes whatever its converters make, of any shape.
+                if parameter.shape != self.names.state[key].shape:
+                    raise CheckpointError(f"{where} makes {key} {list(parameter.shape)}, which does not fit the config")
+                local: Tensor = getattr(parameter, "_local_tensor", parameter)
+                if not local.is_meta:
+                    check_finite(local, where)
