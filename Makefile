@@ -2,9 +2,11 @@ PYTHON ?= python3
 # What pip installs as torch, such as TORCH=torch==2.13.0.
 TORCH ?= torch
 BIN := .venv/bin
+DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_OUT := build/demo-nvfp4
 NATIVE := $(shell find csrc tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
-.PHONY: build test lint format
+.PHONY: build demo test lint format
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -14,6 +16,11 @@ NATIVE := $(shell find csrc tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp'
 
 build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
+
+demo: build
+	$(BIN)/tcgen quantize $(DEMO_MODEL) $(DEMO_OUT) --method rtn --overwrite
+	$(BIN)/tcgen generate $(DEMO_OUT) 'What is gravity? Answer in two sentences.' --max-new-tokens 64
+	$(BIN)/tcgen bench $(DEMO_OUT) --new-tokens 32
 
 test: build
 	$(BIN)/python -m pytest

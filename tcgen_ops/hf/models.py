@@ -15,15 +15,15 @@ from tcgen_ops.quantize import Matrix
 
 
 def read_config(
-    folder: Path, trust_remote_code: bool = False, **overrides: Any
+    path: Path, trust_remote_code: bool = False, **overrides: Any
 ) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The model's config, and the `overrides` that are not settings of it."""
     try:
         return AutoConfig.from_pretrained(
-            folder, trust_remote_code=trust_remote_code, return_unused_kwargs=True, **overrides
+            path, trust_remote_code=trust_remote_code, return_unused_kwargs=True, **overrides
         )
     except Exception as error:  # Each config class validates its fields in its own way.
-        raise CheckpointError(f"{folder / CONFIG_NAME}: {error}") from error
+        raise CheckpointError(f"{path / CONFIG_NAME if path.is_dir() else path}: {error}") from error
 
 
 def forget_quantization(config: PreTrainedConfig) -> None:

@@ -1,0 +1,37 @@
+"""The `tcgen` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from tcgen_ops.cli import bench, check, doctor, generate, quantize
+
+_COMMANDS = {"quantize": quantize, "generate": generate, "bench": bench, "check": check, "doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="tcgen", description="Quantize and run models with FP4 weights.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the report as JSON")
+        command.add_argument("--traceback", action="store_true", help="show where an error arose")
+    args = parser.parse_args(argv)
+    # As an exception, termination lets a writer remove what it has begun.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return _COMMANDS[args.command].run(args)
+    except (ValueError, OSError, torch.OutOfMemoryError) as error:
+        if args.traceback:
+            raise
+        print(f"tcgen {args.command}: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print(f"tcgen {args.command}: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)

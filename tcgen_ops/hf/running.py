@@ -1,0 +1,142 @@
+"""Loads whatever model a user names, generates text with it, and measures how fast."""
+
+import os
+import statistics
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, TextStreamer
+
+from tcgen_ops.checkpoint.dialects import read_declared
+from tcgen_ops.checkpoint.files import TensorFiles, locate
+from tcgen_ops.hf import models
+from tcgen_ops.hf.loading import from_pretrained
+from tcgen_ops.hf.quantizer import FP4Config
+
+
+def default_dtype(config: PreTrainedConfig, device: torch.device) -> torch.dtype:
+    """The model's own, in 16 bits on a GPU; fp16 on cards without bf16."""
+    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
+    if device.type != "cuda":
+        return dtype
+    return (
+        torch.float16 if dtype == torch.float16 or torch.cuda.get_device_capability(device) < (8, 0) else torch.bfloat16
+    )
+
+
+def load_packed(
+    name: str | os.PathLike[str],
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    activation_bits: int | None = None,
+    format: str = "nvfp4",
+    quantize_head: bool = False,
+    trust_remote_code: bool = False,
+) -> PreTrainedModel:
+    """An FP4 checkpoint as it is; a 16-bit model quantized to `format` while it loads."""
+    folder = locate(name)
+    config = models.read_config(folder, trust_remote_code)[0]
+    options = {
+        "device_map": device,
+        "dtype": dtype or default_dtype(config, device),
+        "trust_remote_code": trust_remote_code,
+    }
+    if read_declared(folder) is not None:
+        return from_pretrained(folder, activation_bits, **options)
+    TensorFiles.in_folder(folder)  # Checks the index before transformers follows it.
+    quantization = FP4Config(format, activation_bits or 4, quantize_head=quantize_head)
+    return models.model_class(config).from_pretrained(folder, quantization_config=quantization, **options)
+
+
+def weight_bytes(model: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
+@dataclass(frozen=True)
+class Speed:
+    prompt_tokens_per_s: float
+    decode_tokens_per_s: float
+    """Summed over the batch."""
+    weight_bytes: int
+    peak_bytes: int | None
+    """The most that torch had allocated on the GPU while generating."""
+
+
+def measure(model: Any, batch: int, prompt_tokens: int, new_tokens: int, repeats: int) -> Speed:
+    """Median wall-clock times around `model.generate`, after a first run. The first new token counts as prompt."""
+    _check_can_generate(model, prompt_tokens, new_tokens)
+    device, text_config = model.device, model.config.get_text_config()
+    generator = torch.Generator().manual_seed(0)
+    prompt = torch.randint(text_config.vocab_size, (batch, prompt_tokens), generator=generator).to(device)
+
+    def seconds(count: int) -> float:
+        start = time.perf_counter()
+        options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": None, "pad_token_id": 0}
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).cpu()
+        return time.perf_counter() - start
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    seconds(new_tokens), seconds(1)
+    first, whole = (statistics.median(seconds(count) for _ in range(repeats)) for count in (1, new_tokens))
+    # On a busy machine a short run can take no longer than its own prompt.
+    decoding = whole - first if whole > first else whole
+    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
+    return Speed(batch * prompt_tokens / first, batch * (new_tokens - 1) / decoding, weight_bytes(model), peak)
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    prompt_tokens: int
+    new_tokens: int
+    seconds: float
+
+
+def load_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool = False) -> Any:
+    folder = locate(name, weights=False)
+    # Without files transformers makes an empty tokenizer, which gives nonsense rather than an error.
+    if not any(path for pattern in ("tokenizer*", "vocab*", "*.model") for path in folder.glob(pattern)):
+        raise FileNotFoundError(f"{name} has no tokenizer files")
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def reply(
+    model: Any, tokenizer: Any, prompt: str, max_new_tokens: int, temperature: float, chat: bool, stream: bool
+) -> Reply:
+    """With `chat`, the prompt goes through the tokenizer's chat template if it has one. `stream` prints as it goes."""
+    if chat and tokenizer.chat_template:
+        messages = [{"role": "user", "content": prompt}]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+    else:
+        ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
+    _check_can_generate(model, ids.shape[1], max_new_tokens)
+    options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    if stream:
+        options["streamer"] = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    ids = ids.to(model.device)
+    start = time.perf_counter()
+    output = model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=max_new_tokens, num_beams=1, **options
+    )
+    new = output[0, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist()
+    seconds = time.perf_counter() - start
+    return Reply(tokenizer.decode(new, skip_special_tokens=True), ids.shape[1], len(new), seconds)
+
+
+def _check_can_generate(model: Any, prompt_tokens: int, new_tokens: int) -> None:
+    if not model.can_generate():
+        raise ValueError(f"{type(model).__name__} does not generate text")
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if limit and prompt_tokens + new_tokens > limit:
+        raise ValueError(f"{prompt_tokens} prompt tokens and {new_tokens} new ones exceed the context of {limit}")
