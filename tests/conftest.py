@@ -34,3 +34,14 @@ def shared():
     if not folder.is_dir():
         pytest.skip("the reference data in ../shared is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a small real model."""
+    from tcgen_ops.checkpoint.files import locate
+
+    try:
+        return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except OSError as error:
+        pytest.skip(f"the hub is out of reach: {error}")
