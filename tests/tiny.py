@@ -91,3 +91,7 @@ def assert_same_tensors(first, second):
     for key, tensor in first.items():
         assert (tensor.dtype, tensor.shape) == (second[key].dtype, second[key].shape), key
         assert tensor.flatten().view(torch.uint8).equal(second[key].flatten().view(torch.uint8)), key
+
+
+def stored_bytes(module):
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))

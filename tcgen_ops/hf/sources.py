@@ -11,7 +11,7 @@ from tcgen_ops.checkpoint import CheckpointError
 from tcgen_ops.checkpoint.files import TensorFiles
 from tcgen_ops.checkpoint.reader import Checkpoint
 from tcgen_ops.checkpoint.storage import Stored, Weight
-from tcgen_ops.checkpoint.validation import check_finite, check_stored, find_fault
+from tcgen_ops.checkpoint.validation import check_finite, check_stored, is_plainly_sound
 from tcgen_ops.formats import Format
 from tcgen_ops.hf.manifest import Manifest, concatenate, gather
 from tcgen_ops.hf.names import Binding, Names, Piece, all_matrices, check_dense
@@ -110,7 +110,7 @@ class PackedSource:
         formats = {self._stored(piece).format for piece in pieces}
         if not apart and len(formats) == 1 and None not in formats:
             weights = [concatenate(weights)]
-        if any(map(find_fault, weights)):
+        if not all(map(is_plainly_sound, weights)):
             for piece, weight in pieces.items():
                 check_stored(self._stored(piece), weight, files)
         return weights

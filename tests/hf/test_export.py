@@ -215,5 +215,4 @@ def test_a_real_model_keeps_its_quality(smollm, shared, tmp_path):
         for window in ids[:, : 16 * 512].split(512, dim=1):
             p, q = (model(window).logits[0, :-1].log_softmax(-1) for model in (original, packed))
             divergences.append((p.exp() * (p - q)).sum(-1).mean())
-    print("KL", torch.stack(divergences).mean())
     assert torch.stack(divergences).mean() <= 0.215
