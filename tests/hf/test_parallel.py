@@ -12,6 +12,7 @@ import tcgen_ops
 from tests.tiny import INPUT_IDS, distance, edit_config, edit_tensors, logits, stored_bytes, tiny_model
 
 SIZES = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 102, "head_dim": 64}
+ROTATION = {"type": "hadamard", "head_dim": 16, "apply": [{"targets": ["Linear"], "location": "input"}]}
 CASES = {
     "llama": ({"attention_bias": True, "mlp_bias": True}, True),
     "phi3": ({}, False),
@@ -34,10 +35,9 @@ def test_two_ranks(tmp_path):
         )
         model.save_pretrained(tmp_path / name)
         if name == "llama":
-            rotation = {"type": "hadamard", "head_dim": 16, "apply": [{"targets": ["Linear"], "location": "input"}]}
             edit_config(
                 tmp_path / name,
-                lambda c: c["quantization_config"].update(transform_config={"config_groups": {"r": rotation}}),
+                lambda c: c["quantization_config"].update(transform_config={"config_groups": {"r": ROTATION}}),
             )
             edit_tensors(
                 tmp_path / name, lambda t: t.update({"model.layers.0.mlp.down_proj.pre_quant_scale": torch.rand(256)})
