@@ -90,7 +90,7 @@ def ninja_file(library: Path, nvcc: str | None, cards: list[int]) -> str:
         sys.exit(f"Building tcgen_ops needs a C++20 compiler, and {cxx[0]} was not found. Install g++ or set CXX.")
     common = ["-std=c++20", "-O3", f"-I{ROOT / 'csrc'}"]
     # Contracted multiply-adds would change the bits of results that the reference defines.
-    host = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall"]
+    host = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-trapping-math", "-Wall"]
     built = {target for family in FAMILY_TARGETS.values() for card, target in family.items() if card in cards}
     defines = [f"-DTCGEN_WITH_SM{target.rstrip('af')}" for target in sorted(built)] + ["-DTCGEN_WITH_CUDA"] * bool(
         cards

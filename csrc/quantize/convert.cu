@@ -1,5 +1,6 @@
 #include "common/launch.cuh"
 #include "quantize/convert.h"
+#include "quantize/search.h"
 
 namespace tcgen::cuda {
 namespace {
@@ -22,5 +23,7 @@ void run(const Job& job, void* stream) {
 
 template void run(const QuantizeJob&, void*);
 template void run(const DequantizeJob&, void*);
+template void run(const SearchJob&, void*);
+template void run(const CoupledSearchJob&, void*);
 
 }  // namespace tcgen::cuda

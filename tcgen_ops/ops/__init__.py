@@ -4,6 +4,7 @@ from tcgen_ops.ops.convert import dequantize, quantize
 from tcgen_ops.ops.grouped import grouped_linear
 from tcgen_ops.ops.matmul import linear, run_plan
 from tcgen_ops.ops.plans import Card, Plan, build_info, candidates, card, choose
+from tcgen_ops.ops.search import round_coupled, search, search_global_scale
 
 __all__ = [
     "Card",
@@ -16,5 +17,8 @@ __all__ = [
     "grouped_linear",
     "linear",
     "quantize",
+    "round_coupled",
     "run_plan",
+    "search",
+    "search_global_scale",
 ]

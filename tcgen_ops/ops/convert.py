@@ -36,7 +36,7 @@ def dequantize_in_torch(tiles: Tensor, rows: Tensor, out_features: int, in_featu
 
 
 @torch.library.register_fake("tcgen_ops::quantize")
-def _(weight: Tensor, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+def _(weight: Tensor, global_scale: Tensor | None, column_weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
     block = (formats.MXFP4 if global_scale is None else formats.NVFP4).block
     rows, blocks = weight.shape[0], (weight.shape[1] + block - 1) // block
     codes = weight.new_empty(rows, blocks * block // 2, dtype=torch.uint8)
