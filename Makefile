@@ -18,7 +18,7 @@ build: .venv/installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 demo: build
-	$(BIN)/tcgen quantize $(DEMO_MODEL) $(DEMO_OUT) --method rtn --overwrite
+	$(BIN)/tcgen quantize $(DEMO_MODEL) $(DEMO_OUT) --method search --overwrite
 	$(BIN)/tcgen generate $(DEMO_OUT) 'What is gravity? Answer in two sentences.' --max-new-tokens 64
 	$(BIN)/tcgen bench $(DEMO_OUT) --new-tokens 32
 

@@ -4,12 +4,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from tcgen_ops.api import quantize_model
-from tcgen_ops.nn import FP4Linear
+from tcgen_ops.nn import FakeFP4Linear, FP4Linear
+from tcgen_ops.quantize import Calibrated, fake_quantized
 
 if TYPE_CHECKING:
     from tcgen_ops.hf import FP4Config, from_pretrained, quantize_checkpoint
 
-__all__ = ["FP4Config", "FP4Linear", "from_pretrained", "quantize_checkpoint", "quantize_model"]
+__all__ = [
+    "Calibrated",
+    "FP4Config",
+    "FP4Linear",
+    "FakeFP4Linear",
+    "fake_quantized",
+    "from_pretrained",
+    "quantize_checkpoint",
+    "quantize_model",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -8,8 +8,9 @@ from torch import nn
 
 from tcgen_ops.formats import Format, get_format
 from tcgen_ops.nn.packed import check_activation_bits
-from tcgen_ops.quantize import Method, get_method, quantize_in_place, select
-from tcgen_ops.quantize.methods import DEFAULT_METHOD
+from tcgen_ops.quantize import Method, quantize_in_place, select
+from tcgen_ops.quantize.calibration.text import Text
+from tcgen_ops.quantize.methods import choose_method
 from tcgen_ops.quantize.selection import log_skipped
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -21,15 +22,18 @@ def quantize_model(
     activation_bits: int = 4,
     ignore: Iterable[str] | None = None,
     *,
-    method: str | Method = DEFAULT_METHOD,
+    method: str | Method | None = None,
+    calibration: Text | None = None,
     quantize_head: bool = False,
 ) -> Model:
     """Replace `model`'s linear layers and experts by packed ones, in place. After an error it is as it was.
 
     `ignore` holds module names, their trailing or inner parts, globs, or `re:` and a regular expression. The output
     head stays dense unless `quantize_head`. `model.fp4_skipped` then gives each layer left alone, with the reason.
+
+    `method` is "search" by default, and "calibrated" with `calibration`: a file, or a list of texts or chats.
     """
-    format, method = get_format(format), get_method(method)
+    format, method = get_format(format), choose_method(method, calibration)
     check_activation_bits(activation_bits)
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_model takes a torch.nn.Module, got {type(model).__name__}")

@@ -3,6 +3,7 @@
 import copy
 import json
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -40,6 +41,13 @@ def tiny_model(architecture="llama", dtype=torch.float32, **settings):
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.05 * (0.5 + torch.rand(())))
     return model.to(dtype).eval()
+
+
+def tiny_tokenizer():
+    """One token for each printable ASCII character."""
+    vocabulary = {token: index for index, token in enumerate(["<unk>", "<s>", "</s>", *map(chr, range(32, 127))])}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
 
 
 def logits(model):

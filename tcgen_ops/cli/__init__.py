@@ -7,9 +7,16 @@ from collections.abc import Sequence
 
 import torch
 
-from tcgen_ops.cli import bench, check, doctor, generate, quantize
+from tcgen_ops.cli import bench, check, doctor, evaluate, generate, quantize
 
-_COMMANDS = {"quantize": quantize, "generate": generate, "bench": bench, "check": check, "doctor": doctor}
+_COMMANDS = {
+    "quantize": quantize,
+    "generate": generate,
+    "eval": evaluate,
+    "bench": bench,
+    "check": check,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import asdict
 
 from tcgen_ops.cli import options
-from tcgen_ops.quantize.methods import DEFAULT_METHOD, METHODS
+from tcgen_ops.quantize import METHODS, Calibrated
 from tcgen_ops.quantize.selection import summarize
 
 
@@ -12,7 +12,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(parser, "a 16-bit model: a hub name or a folder")
     parser.add_argument("out", metavar="OUT", help="the folder to write")
     options.add_scheme(parser, default_bits=4)
-    parser.add_argument("--method", choices=METHODS, default=DEFAULT_METHOD, help="(default: %(default)s)")
+    parser.add_argument(
+        "--method",
+        choices=METHODS,
+        default="calibrated",
+        help="calibrated (the default) runs the model and loses least; search and rtn read only its weights",
+    )
+    parser.add_argument("--calibration", metavar="FILE", help="plain text or JSON Lines, beside what the model samples")
+    parser.add_argument(
+        "--tokens", type=options.at_least(1), metavar="N", help="to calibrate on (default: by the model's width)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of the calibration (default: 0)")
     parser.add_argument(
         "--ignore", action="append", default=[], metavar="PATTERN", help="leave these layers dense; may be repeated"
     )
@@ -31,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
         args.format,
         args.activation_bits,
         args.ignore,
-        method=args.method,
+        method=Calibrated(tokens=args.tokens, seed=args.seed) if args.method == "calibrated" else args.method,
+        calibration=args.calibration,
         quantize_head=args.quantize_head,
         device=args.device,
         overwrite=args.overwrite,

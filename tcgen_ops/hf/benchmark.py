@@ -10,6 +10,7 @@ import torch
 
 from tcgen_ops.hf import running, shapes
 from tcgen_ops.nn.packed import PackedModule
+from tcgen_ops.ops.devices import free_bytes
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def compare(
     del model
     gc.collect()
     dense_bytes = running.weight_bytes(shapes.random_model(config, "meta", dtype, trust_remote_code=trust_remote_code))
-    if baseline and dense_bytes < running.free_bytes(device):
+    if baseline and dense_bytes < free_bytes(device):
         with suppress(torch.OutOfMemoryError):
             dense = running.measure(
                 shapes.random_model(config, device, dtype, trust_remote_code=trust_remote_code), *sizes

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -19,7 +19,9 @@ from tcgen_ops.hf import models
 from tcgen_ops.hf.names import check_dense
 from tcgen_ops.hf.plan import Plan
 from tcgen_ops.nn.packed import check_activation_bits
-from tcgen_ops.quantize import Matrix, Method, methods
+from tcgen_ops.quantize import Calibrated, Matrix, Method, methods
+from tcgen_ops.quantize.calibration import journal
+from tcgen_ops.quantize.calibration.text import Text
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ def quantize_checkpoint(
     activation_bits: int = 4,
     ignore: Iterable[str] = (),
     *,
-    method: str | Method = methods.DEFAULT_METHOD,
+    method: str | Method | None = None,
+    calibration: Text | None = None,
     quantize_head: bool = False,
     device: torch.device | str = "cpu",
     overwrite: bool = False,
@@ -49,10 +52,14 @@ def quantize_checkpoint(
     trust_remote_code: bool = False,
 ) -> Written:
     """Write the hub model or folder `source` to the folder `out` as a compressed-tensors checkpoint."""
-    format, method, out = get_format(format), methods.get_method(method), Path(out).expanduser()
+    format, method, out = get_format(format), methods.choose_method(method, calibration), Path(out).expanduser()
     check_activation_bits(activation_bits)
     if Path(source).expanduser().exists() and Path(source).expanduser().resolve().is_relative_to(out.resolve()):
         raise ValueError(f"writing to {out} would replace the source, {source}; choose another folder")
+    steps = out.resolve().with_name(f".{out.resolve().name}.calibration")
+    if isinstance(method, Calibrated):
+        method = replace(method, resume_folder=method.resume_folder or steps, progress=progress and method.progress)
+        progress = False  # It shows its own.
     with writer.new_folder(out, overwrite) as staged:
         config = read_json(locate(source, weights=False, revision=revision) / CONFIG_NAME)
         if find_quantization_config(config):
@@ -95,5 +102,6 @@ def quantize_checkpoint(
             for holder in (config, config.get("text_config") or {}):
                 holder["tie_word_embeddings"] = False
         writer.write_json(staged / CONFIG_NAME, config)
+    journal.discard(steps)
     source_bytes = sum(entry.nbytes for entry in files.entries.values())
     return Written(out, len(matrices), source_bytes, shards.total_bytes, plan.selection.skipped)

@@ -88,7 +88,8 @@ class Plan:
         def read_tensor(key: str) -> Tensor:
             return files.read(self.file_key(key)).to(device_of(key.rpartition(".")[0]))
 
-        return Job(names.model, self.format, self.selection.groups, read, read_tensor)
+        folder = next(iter(files.entries.values())).path.parent
+        return Job(names.model, self.format, self.selection.groups, read, read_tensor, folder)
 
     def file_key(self, key: str) -> str:
         """The tensor that becomes the parameter `key` as it is."""

@@ -6,7 +6,6 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, TextStreamer
@@ -52,14 +51,28 @@ def load_packed(
     return models.model_class(config).from_pretrained(folder, quantization_config=quantization, **options)
 
 
+def load_original(
+    name: str | os.PathLike[str],
+    device: torch.device,
+    dtype: torch.dtype | None = None,
+    trust_remote_code: bool = False,
+) -> PreTrainedModel:
+    """A causal language model that is not quantized."""
+    folder = locate(name)
+    if read_declared(folder) is not None:
+        raise ValueError(f"{name} is quantized; name the 16-bit original")
+    TensorFiles.in_folder(folder)  # Checks the index before transformers follows it.
+    config = models.read_config(folder, trust_remote_code)[0]
+    model = models.model_class(config).from_pretrained(
+        folder, device_map=device, dtype=dtype or default_dtype(config, device), trust_remote_code=trust_remote_code
+    )
+    if not model.can_generate() or config.is_encoder_decoder:
+        raise ValueError(f"{name} is a {type(model).__name__}, not a causal language model")
+    return model.requires_grad_(False)
+
+
 def weight_bytes(model: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
 @dataclass(frozen=True)

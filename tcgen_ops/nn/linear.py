@@ -48,10 +48,10 @@ class FP4Linear(PackedModule, nn.Linear):
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, format: str | Format = "nvfp4", activation_bits: int = 4) -> "FP4Linear":
-        """Quantize `linear`, which is left as it is."""
+        """Quantize `linear`, which is left as it is, with the best scale for each block."""
         if isinstance(linear, FP4Linear):
             raise ValueError(f"the layer is already quantized, to {linear.format.name}")
-        weight = ops.quantize(linear.weight, format)
+        weight = ops.search(linear.weight, format)
         return cls.from_quantized(weight, linear.bias, linear.weight.dtype, activation_bits).train(linear.training)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:

@@ -100,6 +100,10 @@ def install(model: nn.Module, layers: Mapping[Matrix, nn.Module]) -> None:
         elif original not in replacements:
             up, down = named[f"{matrix.module}.up"], named[f"{matrix.module}.down"]
             replacements[original] = FP4Experts(len(original.down_proj), up, down, Activation(original))  # type: ignore[arg-type]
+    replace_modules(model, replacements)
+
+
+def replace_modules(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
     for parent in list(model.modules()):
         for name, child in list(parent._modules.items()):
             if child is not None and child in replacements:

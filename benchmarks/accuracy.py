@@ -1,0 +1,96 @@
+"""KL divergence from the original for each method, from saved and reloaded checkpoints.
+
+    python -m benchmarks.accuracy HuggingFaceTB/SmolLM2-135M-Instruct build/accuracy \\
+        --text wikitext2_test.txt prose.txt --calibration wikitext2_valid.txt
+
+The work folder keeps the checkpoints and the original's predictions. A checkpoint that another tool wrote into it is
+scored too, when its folder's name is among the cases.
+"""
+
+import argparse
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tcgen_ops
+from tcgen_ops.cli import options
+from tcgen_ops.hf import evaluation, running
+from tcgen_ops.quantize.calibration import text
+
+# Format, method, and whether the calibration file is used.
+CASES = {
+    "rtn": ("nvfp4", "rtn", False),
+    "search": ("nvfp4", "search", False),
+    "calibrated": ("nvfp4", "calibrated", False),
+    "calibrated-file": ("nvfp4", "calibrated", True),
+    "mxfp4-rtn": ("mxfp4", "rtn", False),
+    "mxfp4-calibrated-file": ("mxfp4", "calibrated", True),
+}
+
+
+def quantize(args: argparse.Namespace, case: str) -> None:
+    format, method, with_file = CASES[case]
+    if with_file and not args.calibration:
+        raise SystemExit(f"{case} needs --calibration")
+    wall, cpu = time.perf_counter(), time.process_time()
+    tcgen_ops.quantize_checkpoint(
+        args.model,
+        args.work / case,
+        format,
+        method=method,
+        calibration=args.calibration if with_file else None,
+        device=args.device,
+    )
+    seconds = f"{time.perf_counter() - wall:.0f} s, {time.process_time() - cpu:.0f} CPU s"
+    print(f"{case}: quantized in {seconds} on {args.device}, {torch.get_num_threads()} threads", flush=True)
+
+
+def original_predictions(model: Any, windows: Tensor, folder: Path) -> Iterator[Tensor]:
+    folder.mkdir(parents=True, exist_ok=True)
+    for index, window in enumerate(windows):
+        if not (path := folder / f"{index}.pt").exists():
+            torch.save(evaluation.log_probabilities(model, window).cpu(), path.with_suffix(".partial"))
+            path.with_suffix(".partial").replace(path)
+        yield torch.load(path, mmap=True)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("work", type=Path, help="a folder for this model alone")
+    parser.add_argument("--text", type=Path, nargs="+", required=True, help="to evaluate on")
+    parser.add_argument("--calibration", type=Path)
+    parser.add_argument("--cases", nargs="+", default=list(CASES))
+    parser.add_argument("--activation-bits", type=int, nargs="+", default=[16, 4])
+    parser.add_argument("--windows", type=int, default=16, help="of 512 tokens")
+    options.add_device(parser)
+    args = parser.parse_args()
+    if args.calibration and any(args.calibration.samefile(path) for path in args.text):
+        parser.error("do not evaluate on the calibration text")
+
+    tokenizer = running.load_tokenizer(args.model)
+    original = running.load_original(args.model, args.device, torch.float32)
+    texts = {p.stem: text.windows(text.read_documents(p), tokenizer, 512, args.windows, False) for p in args.text}
+    for case in args.cases:
+        if not (args.work / case).exists():
+            quantize(args, case)
+        for bits in args.activation_bits:
+            model = tcgen_ops.from_pretrained(args.work / case, bits, dtype=torch.float32, device_map=args.device)
+            for name, windows in texts.items():
+                expected = original_predictions(original, windows, args.work / "original" / name)
+                with evaluation.inputs_rounded(model, windows.shape[1]):
+                    s = evaluation.score(windows, expected, (evaluation.log_probabilities(model, w) for w in windows))
+                print(
+                    f"{case:22} A{bits:<2} {name:16} KL {s.kl:.4f} +- {s.kl_error or 0:.4f}  "
+                    f"perplexity {s.perplexity:.2f} ({s.reference_perplexity:.2f})  top-1 {s.top1_agreement:.1%}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""`tcgen eval`."""
+
+import copy
+import json
+
+import pytest
+import torch.nn.functional as F
+
+import tcgen_ops
+from tcgen_ops import fake_quantized, quantize_model
+from tcgen_ops.cli import main
+from tcgen_ops.hf import evaluation
+from tests.tiny import INPUT_IDS, distance, logits, tiny_model, tiny_tokenizer
+
+
+def test_scores_match_plain_pytorch(device):
+    original = tiny_model().to(device)
+    packed = quantize_model(copy.deepcopy(original), activation_bits=16)
+    scores = evaluation.compare(packed, original, INPUT_IDS)
+    theirs, ours = (logits(model)[:, :-1].flatten(0, 1).log_softmax(-1) for model in (original, packed))
+    assert scores.predictions == 16
+    assert scores.kl == pytest.approx(float(F.kl_div(ours, theirs, reduction="batchmean", log_target=True)), rel=1e-2)
+    assert scores.perplexity == pytest.approx(float(F.nll_loss(ours, INPUT_IDS[:, 1:].flatten()).exp()), rel=1e-3)
+    assert scores.top1_agreement == float((ours.argmax(1) == theirs.argmax(1)).float().mean())
+    assert evaluation.compare(original, original, INPUT_IDS).kl == 0
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_floor_is_simulated_where_no_kernel_has_it(bits):
+    model = tiny_model("qwen2")
+    with fake_quantized(model, activation_bits=bits):
+        expected = logits(model)
+    quantize_model(model, activation_bits=bits, method="rtn")
+    with evaluation.inputs_rounded(model, 18) as simulated:
+        assert len(simulated) == 14 and distance(logits(model), expected) < 1e-5
+    assert distance(logits(model), expected) > 1e-2
+
+
+def test_experts_are_simulated_too():
+    model = quantize_model(tiny_model("gpt_oss"), activation_bits=8, ignore=["self_attn"])
+    exact = logits(model)
+    with evaluation.inputs_rounded(model, 18):
+        assert 1e-3 < distance(logits(model), exact) < 0.15
+
+
+def test_the_command_finds_the_damaged_layer(tmp_path, capsys):
+    tiny_model(num_hidden_layers=3).save_pretrained(tmp_path / "original")
+    tiny_tokenizer().save_pretrained(tmp_path / "original")
+    tcgen_ops.quantize_checkpoint(tmp_path / "original", tmp_path / "fp4", ignore=["layers.0", "layers.2"])
+    (tmp_path / "text.txt").write_text("Some words to be judged on. " * 10)
+    command = ["eval", str(tmp_path / "fp4"), "--text", str(tmp_path / "text.txt"), "--device", "cpu", "--reference"]
+
+    reports = []
+    for bits in ("16", "4"):
+        assert main([*command, str(tmp_path / "original"), "--activation-bits", bits, "--json"]) == 0
+        reports.append(json.loads(capsys.readouterr().out))
+    assert [report["simulated"] for report in reports] == [False, True]
+    assert reports[0]["predictions"] == 4 * 63 and 0 < reports[0]["kl"] < reports[1]["kl"]
+    (worst, loss), *others = reports[0]["worst"].items()
+    assert worst == "model.layers.1" and loss == pytest.approx(reports[0]["kl"], rel=0.5)
+    assert [loss for _, loss in others] == [0, 0]
+
+    assert main([*command, str(tmp_path / "original")]) == 0
+    assert "4 bits, simulated" in capsys.readouterr().out
+    assert main([*command, str(tmp_path / "fp4")]) == 1
+    assert "name the 16-bit original" in capsys.readouterr().err
