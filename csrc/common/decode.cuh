@@ -41,11 +41,19 @@ struct Pair {
   }
 };
 
-// Byte `byte` of both words, zero-extended into the two halves of a register.
+// Picks one of the four scale bytes in a word, for spread_scales.
+constexpr uint32_t scale_selector(int byte) { return 0xC480 + byte * 0x1111; }
+
+// Which byte of its scale word belongs to the first or second 16 k of a chunk.
+constexpr int chunk_scale_byte(Format format, int chunk, int half) {
+  return format == Format::kNvfp4 ? chunk % 2 * 2 + half : chunk;
+}
+
+// The selected byte of both words, zero-extended into the two halves of a register.
 template <Format kFormat>
-__device__ __forceinline__ uint32_t spread_scales(uint2 words, int byte) {
+__device__ __forceinline__ uint32_t spread_scales(uint2 words, uint32_t selector) {
   // The odd bytes replicate the sign, which an E4M3 scale never has.
-  const uint32_t spread = ptx::prmt(words.x, words.y, 0xC480 + byte * 0x1111);
+  const uint32_t spread = ptx::prmt(words.x, words.y, selector);
   return kFormat == Format::kNvfp4 ? spread : spread & 0x00FF00FF;
 }
 
@@ -60,8 +68,8 @@ class RelativeExponents {
   __device__ RelativeExponents(RowInfo low, RowInfo high)
       : offsets_(ptx::prmt(kTopField - low.top_scale, kTopField - high.top_scale, 0x5410)) {}
 
-  __device__ __forceinline__ uint32_t operator()(uint2 words, int byte) const {
-    const uint32_t bytes = spread_scales<Format::kMxfp4>(words, byte);
+  __device__ __forceinline__ uint32_t operator()(uint2 words, uint32_t selector) const {
+    const uint32_t bytes = spread_scales<Format::kMxfp4>(words, selector);
     return __viaddmin_s16x2_relu(bytes, offsets_, kTopField * 0x10001u) << Pair<kDtype>::kMantissa;
   }
 
@@ -81,6 +89,8 @@ class Decoder16 {
   static constexpr int kScaleExponent = kFormat == Format::kNvfp4 ? (kBf16 ? 118 : 7) : (kBf16 ? 126 : 15);
 
  public:
+  static constexpr bool kNeedsTopScale = kFormat == Format::kMxfp4;
+
   Decoder16() = default;
   __device__ Decoder16(RowInfo low, RowInfo high) : exponents_(low, high) {}
 
@@ -90,10 +100,10 @@ class Decoder16 {
   }
 
   // The multipliers of one block of both rows. `words` holds four scale bytes of each.
-  __device__ __forceinline__ uint32_t scales(uint2 words, int byte) const {
-    if constexpr (kFormat == Format::kMxfp4) return exponents_(words, byte);
+  __device__ __forceinline__ uint32_t scales(uint2 words, uint32_t selector) const {
+    if constexpr (kFormat == Format::kMxfp4) return exponents_(words, selector);
     // The same move of bits gives scale * 2^(7 - bias), and is as exact for subnormal scales.
-    const uint32_t tiny = spread_scales<kFormat>(words, byte) << (P::kMantissa - 3);
+    const uint32_t tiny = spread_scales<kFormat>(words, selector) << (P::kMantissa - 3);
     if constexpr (kBf16) return P::mul(P::mul(tiny, P::power_of_two(119)), P::power_of_two(119));
     return P::mul(tiny, P::power_of_two(15));
   }
@@ -114,13 +124,11 @@ class Decoder16 {
 
   // The A fragments of four k16 steps, for a lane that holds one whole chunk of each row, from the first or
   // second 16 k of it. The order of k within a product is free, so step s takes k = 4 s ... 4 s + 3 of those.
-  __device__ __forceinline__ void block(uint4 low, uint4 high, uint2 scale_words, int chunk, int half,
-                                        uint4 (&fragments)[4]) const {
-    const uint32_t scales =
-        this->scales(scale_words, kFormat == Format::kNvfp4 ? chunk % 2 * 2 + half : chunk);
+  static __device__ __forceinline__ void block(uint2 low, uint2 high, uint32_t scales,
+                                               uint4 (&fragments)[4]) {
     uint32_t pairs[2][2][4];
-    unpack(half ? low.z : low.x, pairs[0][0]), unpack(half ? high.z : high.x, pairs[0][1]);
-    unpack(half ? low.w : low.y, pairs[1][0]), unpack(half ? high.w : high.y, pairs[1][1]);
+    unpack(low.x, pairs[0][0]), unpack(high.x, pairs[0][1]);
+    unpack(low.y, pairs[1][0]), unpack(high.y, pairs[1][1]);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       fragments[k_of_nibble(j) / 4] = {
@@ -129,25 +137,35 @@ class Decoder16 {
     }
   }
 
-  // The A fragments of two k16 steps in the true order of k, for an input that the tensor cores read
-  // themselves. `low` and `high` are word lane % 4 of a chunk, as ldmatrix gives them: half a block, of
-  // which half belongs to lane ^ 2.
-  __device__ __forceinline__ void chunk_in_order(uint32_t low, uint32_t high, uint32_t first_scales,
-                                                 uint32_t second_scales, uint4& first, uint4& second) const {
+  // For an input that the tensor cores read themselves, k must keep its true order. ldmatrix gives a lane
+  // word lane % 4 of a chunk of both rows: half a block, of which half belongs to lane ^ 2. After this trade
+  // each word holds the lane's own share of both blocks of the chunk.
+  static __device__ __forceinline__ uint2 trade(uint32_t low, uint32_t high, const uint32_t (&selectors)[3]) {
+    const uint32_t received = __shfl_xor_sync(~0u, ptx::prmt(low, high, selectors[0]), 2);
+    return {ptx::prmt(low, received, selectors[1]), ptx::prmt(high, received, selectors[2])};
+  }
+
+  static __device__ __forceinline__ void trade_selectors(uint32_t (&selectors)[3]) {
     const bool upper = threadIdx.x & 2;
-    const uint32_t received = __shfl_xor_sync(~0u, ptx::prmt(low, high, upper ? 0x6420 : 0x7531), 2);
-    uint32_t pairs[2][4];
-    unpack(ptx::prmt(low, received, upper ? 0x3514 : 0x5240), pairs[0]);
-    unpack(ptx::prmt(high, received, upper ? 0x3716 : 0x7260), pairs[1]);
-    first = {P::mul_by_half(pairs[0][0], first_scales, 0), P::mul_by_half(pairs[1][0], first_scales, 1),
-             P::mul_by_half(pairs[0][1], first_scales, 0), P::mul_by_half(pairs[1][1], first_scales, 1)};
-    second = {P::mul_by_half(pairs[0][2], second_scales, 0), P::mul_by_half(pairs[1][2], second_scales, 1),
-              P::mul_by_half(pairs[0][3], second_scales, 0), P::mul_by_half(pairs[1][3], second_scales, 1)};
+    selectors[0] = upper ? 0x6420 : 0x7531, selectors[1] = upper ? 0x3514 : 0x5240,
+    selectors[2] = upper ? 0x3716 : 0x7260;
+  }
+
+  // The A fragment of the first or second block of a traded chunk.
+  static __device__ __forceinline__ uint4 fragment(uint2 words, int block, uint32_t scales) {
+    uint32_t low[4], high[4];
+    unpack(words.x, low), unpack(words.y, high);
+    return {P::mul_by_half(low[2 * block], scales, 0), P::mul_by_half(high[2 * block], scales, 1),
+            P::mul_by_half(low[2 * block + 1], scales, 0), P::mul_by_half(high[2 * block + 1], scales, 1)};
   }
 
  private:
   RelativeExponents<kDtype, kScaleExponent> exponents_;
 };
+
+__device__ __forceinline__ uint2 half_of(uint4 chunk, int half) {
+  return half ? uint2{chunk.z, chunk.w} : uint2{chunk.x, chunk.y};
+}
 
 // Multiplies the fragments of Decoder16::block by the 16 inputs that they meet.
 template <Dtype kDtype>
@@ -172,6 +190,8 @@ class Decoder8 {
   }
 
  public:
+  static constexpr bool kNeedsTopScale = true;
+
   Decoder8() = default;
   __device__ Decoder8(RowInfo low, RowInfo high)
       : exponents_(low, high),
@@ -183,21 +203,30 @@ class Decoder8 {
     return row.multiplier() * float_of((127 + top_exponent(row) - kTop) << 23);
   }
 
-  // The A fragments of a tile's four k32 steps from one chunk of each row; `fp8_position` orders the input to
-  // match.
-  __device__ __forceinline__ void chunk(uint4 low, uint4 high, uint2 scale_words, int chunk,
-                                        uint4 (&fragments)[4]) const {
-    const uint32_t first = scales(scale_words, kFormat == Format::kNvfp4 ? chunk % 2 * 2 : chunk);
-    const uint32_t second = kFormat == Format::kNvfp4 ? scales(scale_words, chunk % 2 * 2 + 1) : first;
-    block<&uint4::x>({low.x, low.y}, table(first, 0), fragments);
-    block<&uint4::y>({high.x, high.y}, table(first, 1), fragments);
-    block<&uint4::z>({low.z, low.w}, table(second, 0), fragments);
-    block<&uint4::w>({high.z, high.w}, table(second, 1), fragments);
+  struct Tables {
+    uint2 low, high;
+  };
+
+  // For the first or second 16 k of `chunk`.
+  __device__ __forceinline__ Tables tables(uint2 scale_words, int chunk, int half) const {
+    const uint32_t both = scales(scale_words, chunk_scale_byte(kFormat, chunk, half));
+    return {table(both, 0), table(both, 1)};
+  }
+
+  // The A fragment of one of a tile's four k32 steps, for a lane that holds one whole chunk of each row.
+  // `fp8_position` orders the input to match.
+  static __device__ __forceinline__ uint4 fragment(uint4 low, uint4 high, const Tables (&tables)[2],
+                                                   int step) {
+    const bool late = step >= 2;
+    return {look_up(late ? low.y : low.x, step % 2, tables[0].low),
+            look_up(late ? high.y : high.x, step % 2, tables[0].high),
+            look_up(late ? low.w : low.z, step % 2, tables[1].low),
+            look_up(late ? high.w : high.z, step % 2, tables[1].high)};
   }
 
  private:
   __device__ __forceinline__ uint32_t scales(uint2 words, int byte) const {
-    if constexpr (kFormat == Format::kMxfp4) return exponents_(words, byte);
+    if constexpr (kFormat == Format::kMxfp4) return exponents_(words, scale_selector(byte));
     const uint32_t shifted =
         P::mul(ptx::cvt_f16x2_e4m3x2(ptx::prmt(words.x, words.y, 0x40 + byte * 0x11)), shifts_);
     // An all-zero block may have any scale, and zero times infinity is NaN.
@@ -212,15 +241,11 @@ class Decoder8 {
             ptx::cvt_e4m3x4_f16x4(times(2, 3), times(4, 6))};
   }
 
-  template <unsigned uint4::* kRegister>
-  static __device__ __forceinline__ void block(uint2 words, uint2 table, uint4 (&fragments)[4]) {
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      const uint32_t word = step < 2 ? words.x : words.y;
-      const uint32_t magnitudes = ptx::prmt(table.x, table.y, (word & 0x77777777) >> step % 2 * 16);
-      const uint32_t signs = ptx::prmt(word << 4, word, step % 2 ? 0x7362 : 0x5140);
-      fragments[step].*kRegister = ptx::lop3_select(0x80808080, signs, magnitudes);
-    }
+  // The low or high four nibbles of `word`.
+  static __device__ __forceinline__ uint32_t look_up(uint32_t word, int half, uint2 table) {
+    const uint32_t magnitudes = ptx::prmt(table.x, table.y, (word & 0x77777777) >> 16 * half);
+    const uint32_t signs = ptx::prmt(word << 4, word, half ? 0x7362 : 0x5140);
+    return ptx::lop3_select(0x80808080, signs, magnitudes);
   }
 
   RelativeExponents<Dtype::kFp16, kTop> exponents_;

@@ -19,6 +19,11 @@ struct alignas(8) RowTerms {
   }
 };
 
+__device__ __forceinline__ uint16_t bias_bits(const Problem& problem, int expert, int row) {
+  const int n = problem.weights.n;
+  return problem.bias ? static_cast<const uint16_t*>(problem.bias)[int64_t(expert) * n + min(row, n - 1)] : 0;
+}
+
 // The loads behind RowTerms, to be issued early and used late.
 struct PendingRow {
   RowInfo info;
@@ -27,11 +32,7 @@ struct PendingRow {
   PendingRow() = default;
 
   __device__ __forceinline__ PendingRow(const Problem& problem, int expert, int row)
-      : info(row_info(problem.weights, expert, row)), bias(0) {
-    const int n = problem.weights.n;
-    if (problem.bias)
-      bias = static_cast<const uint16_t*>(problem.bias)[int64_t(expert) * n + min(row, n - 1)];
-  }
+      : info(row_info(problem.weights, expert, row)), bias(bias_bits(problem, expert, row)) {}
 
   template <class Decoder>
   __device__ __forceinline__ RowTerms terms(Dtype dtype) const {
@@ -49,73 +50,91 @@ __device__ __forceinline__ uint32_t narrow_pair(float low, float high, Dtype dty
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-__device__ __forceinline__ void operator+=(float4& a, float4 b) {
-  a.x += b.x, a.y += b.y, a.z += b.z, a.w += b.w;
-}
-
-// Finishes and stores the outputs of weight rows `row` ... `row + 3` for one token.
-__device__ __forceinline__ void store_quad(const Problem& problem, int token, int row, float4 sums,
-                                           const RowTerms* terms, float input_scale) {
-  const int n = problem.weights.n;
-  const uint2 bits{
-      narrow_pair(terms[0].apply(sums.x, input_scale), terms[1].apply(sums.y, input_scale), problem.dtype),
-      narrow_pair(terms[2].apply(sums.z, input_scale), terms[3].apply(sums.w, input_scale), problem.dtype)};
-  uint16_t* out = static_cast<uint16_t*>(problem.out) + int64_t(token) * n + row;
-  if (n % 4 == 0) {
-    if (row < n) *reinterpret_cast<uint2*>(out) = bits;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (row + i < n) out[i] = (i < 2 ? bits.x : bits.y) >> i % 2 * 16;
-  }
-}
-
-// A CTA's sums in shared memory, on their way from MMA fragments (weight rows x tokens) to rows of the
-// output. Layout: RowTerms[rows], then float[part][token][pitch]. `sum_tile_bytes` gives the size.
-class SumTile {
+// The 32 weight rows of a warp, one to a lane. A strip is 16 of them.
+class LaneRows {
  public:
-  __device__ SumTile(void* memory, int rows) : terms_(static_cast<RowTerms*>(memory)), rows_(rows) {}
-
-  __device__ __forceinline__ void set_terms(int row, RowTerms terms) const { terms_[row] = terms; }
-
-  __device__ __forceinline__ float* at(int token, int row) const {
-    return reinterpret_cast<float*>(terms_ + rows_) + token * sum_tile_pitch(rows_) + row;
+  __device__ __forceinline__ LaneRows(const Weights& weights, int expert, int first_row) {
+    row_.info = row_info(weights, expert, first_row + threadIdx.x % 32);
   }
 
-  // Writes a warp's 16 x 8 fragment.
-  __device__ __forceinline__ void set_fragment(int first_token, int first_row, const float (&sums)[4]) const {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      *at(first_token + lane % 4 * 2 + i % 2, first_row + lane / 4 + i / 2 * 8) = sums[i];
+  // Apart from the rest, because the previous kernel may be what writes the bias.
+  __device__ __forceinline__ void load_bias(const Problem& problem, int expert, int first_row) {
+    row_.bias = bias_bits(problem, expert, first_row + threadIdx.x % 32);
   }
 
-  // Stores every `parts`-th token from `part` on. total(at(token, row)) gives four rows' whole sums.
-  // `threads` is a multiple of rows / 4.
-  template <class Total>
-  __device__ __forceinline__ void store(const Problem& problem, Range tokens, int first_row,
-                                        const float* input_scales, unsigned threads, int part, int parts,
-                                        Total total) const {
-    const unsigned quads = rows_ / 4, row = threadIdx.x % quads * 4;
-    const RowTerms terms[4] = {terms_[row], terms_[row + 1], terms_[row + 2], terms_[row + 3]};
-#pragma unroll 2
-    for (int token = threadIdx.x / quads * parts + part; token < tokens.size();
-         token += threads / quads * parts) {
-      const float input_scale = input_scales ? input_scales[tokens.begin + token] : 1;
-      store_quad(problem, tokens.begin + token, first_row + row, total(at(token, row)), terms, input_scale);
-    }
+  template <class Decoder>
+  __device__ __forceinline__ Decoder decoder(int strip) const {
+    if constexpr (!Decoder::kNeedsTopScale) return {};
+    const auto of = [&](int row) {
+      return RowInfo{.top_scale = uint8_t(
+                         __shfl_sync(~0u, row_.info.top_scale, 16 * strip + threadIdx.x % 32 / 4 + row))};
+    };
+    return Decoder(of(0), of(8));
   }
 
-  __device__ __forceinline__ void store(const Problem& problem, Range tokens, int first_row,
-                                        const float* input_scales, unsigned threads) const {
-    store(problem, tokens, first_row, input_scales, threads, 0, 1,
-          [](const float* sums) { return *reinterpret_cast<const float4*>(sums); });
+  template <class Decoder>
+  __device__ __forceinline__ RowTerms terms(Dtype dtype) const {
+    return row_.terms<Decoder>(dtype);
   }
 
  private:
-  RowTerms* terms_;
-  int rows_;
+  PendingRow row_;
 };
+
+// Of the lanes' rows, the one that this lane holds in the low or high half of a strip's fragments.
+__device__ __forceinline__ RowTerms fragment_terms(RowTerms lane_terms, int strip, int half) {
+  const int lane = 16 * strip + 8 * half + threadIdx.x % 32 / 4;
+  return {__shfl_sync(~0u, lane_terms.factor, lane), __shfl_sync(~0u, lane_terms.bias, lane)};
+}
+
+// Stores a warp's fragments (16 weight rows x 8 tokens) straight from registers, for any N and with no
+// branch.
+template <int kStrips>
+class Output {
+ public:
+  __device__ __forceinline__ Output(const Problem& problem, Range tokens, int first_row, RowTerms lane_terms,
+                                    Dtype dtype)
+      : n_(problem.weights.n), dtype_(dtype) {
+    const int lane = threadIdx.x % 32, row = first_row + lane % 2 * 8 + lane / 2 % 2 * 4;
+    out_ = static_cast<uint16_t*>(problem.out) + int64_t(tokens.begin + lane / 4) * n_ + row;
+    tokens_left_ = tokens.size() - lane / 4;
+    rows_left_ = n_ - row;
+#pragma unroll
+    for (int i = 0; i < 2 * kStrips; ++i) terms_[i] = fragment_terms(lane_terms, i / 2, i % 2);
+  }
+
+  // `input_scales` are those of this lane's two tokens in the fragment.
+  __device__ __forceinline__ void store(int strip, int token_block, const float (&sums)[4],
+                                        float2 input_scales = {1, 1}) const {
+    // Transposed, a lane has one token and two rows of each half. After a trade with its neighbour it has
+    // four consecutive rows, and four lanes write a whole sector.
+    uint32_t pairs[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const RowTerms terms = terms_[2 * strip + half];
+      pairs[half] =
+          ptx::movmatrix_trans(narrow_pair(terms.apply(sums[2 * half], input_scales.x),
+                                           terms.apply(sums[2 * half + 1], input_scales.y), dtype_));
+    }
+    const bool odd = threadIdx.x % 2;
+    const uint32_t traded = __shfl_xor_sync(~0u, odd ? pairs[0] : pairs[1], 1);
+    const uint2 quad = odd ? uint2{traded, pairs[1]} : uint2{pairs[0], traded};
+    const int count = 8 * token_block < tokens_left_ ? rows_left_ - 16 * strip : 0;
+    ptx::st_global_up_to_4x16(out_ + int64_t(8 * token_block) * n_ + 16 * strip, quad, count, n_ % 4 == 0);
+  }
+
+ private:
+  uint16_t* out_;
+  int tokens_left_, rows_left_, n_;
+  RowTerms terms_[2 * kStrips];
+  Dtype dtype_;
+};
+
+// The input scales for Output::store. Scratch memory is padded, so that reading past the last token is
+// harmless.
+__device__ __forceinline__ float2 fragment_scales(const float* first_token, int token_block) {
+  const float* pair = first_token + 8 * token_block + threadIdx.x % 4 * 2;
+  return {pair[0], pair[1]};
+}
 
 }  // namespace tcgen

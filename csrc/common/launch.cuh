@@ -34,7 +34,7 @@ struct Launch {
   void* stream;
 };
 
-// Lets kKernel use all the shared memory of the current device.
+// Lets kKernel use all the shared memory of the current device, and share an SM with a kernel that does.
 template <auto kKernel>
 void raise_smem_limit() {
   static std::atomic<bool> raised[kMaxDevices];
@@ -46,6 +46,9 @@ void raise_smem_limit() {
   check(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device), "querying the card");
   limit -= attributes.sharedSizeBytes;
   check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+        "loading a kernel");
+  check(cudaFuncSetAttribute(kKernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
         "loading a kernel");
   raised[device].store(true, std::memory_order_release);
 }

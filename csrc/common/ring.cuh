@@ -19,6 +19,7 @@ class Ring {
   }
 
   __device__ int stage() const { return stage_; }
+  __device__ uint32_t lap() const { return lap_; }
   __device__ uint32_t full_barrier() const { return barriers_ + stage_ * kBytesPerStage; }
   __device__ uint32_t empty_barrier() const { return full_barrier() + 8; }
 
@@ -26,8 +27,10 @@ class Ring {
   // Passes at once on the first lap: a new barrier reports the phase before its first as complete.
   __device__ void wait_empty() const { ptx::mbarrier_wait(empty_barrier(), lap_ ^ 1); }
 
-  __device__ void advance() {
-    if (++stage_ == stages_) stage_ = 0, lap_ ^= 1;
+  // At most one lap. A role that skips stages must meet the same ones on every lap, or it may mistake the
+  // phase.
+  __device__ void advance(int steps = 1) {
+    if ((stage_ += steps) >= stages_) stage_ -= stages_, lap_ ^= 1;
   }
 
  private:

@@ -11,6 +11,11 @@ struct Range {
   TCGEN_SHARED_FN int size() const { return end - begin; }
 };
 
+// a / b for 0 <= a < 2^21, in a few instructions where a division takes thirty.
+#ifdef __CUDACC__
+__device__ __forceinline__ int divide_small(int a, int b) { return __float2int_rz(__fdividef(a + 0.5f, b)); }
+#endif
+
 // Part `index` of [0, count) cut into `parts` nearly equal parts.
 TCGEN_SHARED_FN Range share(int count, int index, int parts) {
   return {int(unsigned(count) * index / parts), int(unsigned(count) * (index + 1) / parts)};
@@ -42,11 +47,12 @@ struct TileOrder {
   }
 };
 
-// The floats between tokens in a SumTile; the padding spreads a fragment over all banks.
-TCGEN_SHARED_FN int sum_tile_pitch(int rows) { return rows + 4; }
+// The fp32 sums of 16 weight rows and 8 tokens.
+inline constexpr int kFragmentBytes = 512;
 
-TCGEN_SHARED_FN int sum_tile_bytes(int rows, int tokens, int parts = 1) {
-  return rows * 8 + parts * tokens * sum_tile_pitch(rows) * 4;
+// The shared memory that a Reducer needs in each of `ctas` CTAs.
+TCGEN_SHARED_FN int inbox_bytes(int warps, int units, int fragments, int ctas) {
+  return warps * round_up(units, ctas) * fragments * kFragmentBytes;
 }
 
 }  // namespace tcgen

@@ -1,14 +1,13 @@
 // Each kernel family lists the plans that it can run and estimates their time.
 #pragma once
 
-#include <algorithm>
-
 #include "dispatch/plan.h"
 #include "gemm/sizes.h"
 
 namespace tcgen {
 
 void offer_skinny(const Card& card, const Shape& shape, const Offer& offer);
+void offer_stream(const Card& card, const Shape& shape, const Offer& offer);
 void offer_tiled(const Card& card, const Shape& shape, bool fp8, const Offer& offer);
 void offer_wgmma(const Card& card, const Shape& shape, bool fp8, const Offer& offer);
 

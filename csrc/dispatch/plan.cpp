@@ -8,7 +8,7 @@ namespace tcgen {
 
 std::string Plan::name() const {
   char text[96];
-  std::snprintf(text, sizeof text, "%s %dx%d k%d c%d s%d", info(kernel).name, rows, tokens, split_k,
+  std::snprintf(text, sizeof text, "%s %dx%d k%d w%d c%d s%d", info(kernel).name, rows, tokens, split_k, ways,
                 multicast, stages);
   return text;
 }
@@ -20,6 +20,7 @@ void candidates(const Card& card, const Shape& shape, const Offer& offer) {
   offer_tiled(card, shape, false, offer);
   if (card.code_sm == 89 && may_round) offer_tiled(card, shape, true, offer);
   if (card.sm == 90 && card.native) {
+    offer_stream(card, shape, offer);
     offer_wgmma(card, shape, false, offer);
     if (may_round) offer_wgmma(card, shape, true, offer);
   }

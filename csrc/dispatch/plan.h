@@ -35,7 +35,7 @@ struct Shape {
   int k_tiles() const { return ceil_div(k, kTileK); }
 };
 
-enum class Kernel { kSkinny, kTiled, kTiledFp8, kWgmma, kWgmmaFp8 };
+enum class Kernel { kSkinny, kStream, kTiled, kTiledFp8, kWgmma, kWgmmaFp8 };
 
 struct KernelInfo {
   const char* name;
@@ -43,7 +43,7 @@ struct KernelInfo {
 };
 
 inline constexpr KernelInfo kKernels[] = {
-    {"mma_skinny", 16}, {"mma", 16}, {"mma_fp8", 8}, {"wgmma", 16}, {"wgmma_fp8", 8},
+    {"mma_skinny", 16}, {"mma_stream", 16}, {"mma", 16}, {"mma_fp8", 8}, {"wgmma", 16}, {"wgmma_fp8", 8},
 };
 
 constexpr const KernelInfo& info(Kernel kernel) { return kKernels[int(kernel)]; }
@@ -52,13 +52,14 @@ struct Plan {
   Kernel kernel;
   int rows;           // weight rows in a CTA's tile
   int tokens;         // input rows in a CTA's tile
-  int split_k = 1;    // CTAs (mma_skinny: warps) that share a tile's K
+  int split_k = 1;    // CTAs that share a tile's K
   int multicast = 1;  // CTAs that share one load of an operand
   int stages = 1;
   int64_t scratch_bytes = 0;
+  int ways = 1;            // warps or warpgroups of a CTA that share a tile's K
   float microseconds = 0;  // the cost model's estimate
 
-  // Identifies the plan among a shape's candidates, as in "wgmma 128x256 k1 c2 s5".
+  // Identifies the plan among a shape's candidates, as in "wgmma 128x256 k1 w1 c2 s5".
   std::string name() const;
 };
 

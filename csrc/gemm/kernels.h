@@ -11,6 +11,8 @@ struct Call {
   const Problem& problem;
   void* scratch;
   void* stream;
+  // No kernel that may still be running writes the weights, so they can be read before griddepcontrol.wait.
+  bool weights_ready = false;
 
   // Whether kernels may start before the previous one ends.
   bool overlap() const { return card.code_sm >= 90; }
@@ -18,6 +20,7 @@ struct Call {
 
 void run_skinny(const Call& call);
 void run_tiled(const Call& call);
+void run_stream(const Call& call);
 void run_wgmma(const Call& call);
 
 struct Input {

@@ -1,6 +1,8 @@
 // The memory that each kernel needs, shared by the kernels and by dispatch.
 #pragma once
 
+#include <algorithm>
+
 #include "common/schedule.h"
 
 namespace tcgen {
@@ -9,7 +11,7 @@ namespace tcgen {
 TCGEN_SHARED_FN int64_t fp8_scales_offset(int m, int k_tiles) { return int64_t(m) * k_tiles * kTileK; }
 
 TCGEN_SHARED_FN int64_t fp8_input_bytes(int m, int k_tiles) {
-  return round_up(fp8_scales_offset(m, k_tiles) + int64_t(m) * 4, 128);
+  return round_up(fp8_scales_offset(m, k_tiles) + (int64_t(m) + 8) * 4, 128);
 }
 
 TCGEN_SHARED_FN int weight_stage_bytes(Format format, int rows) {
@@ -22,24 +24,51 @@ struct TiledSmem {
   TCGEN_SHARED_FN TiledSmem(Format format, bool fp8, int rows, int tokens, int stages)
       : input_stage(tokens * kTileK * (fp8 ? 1 : 2)),
         stage(input_stage + weight_stage_bytes(format, rows)),
-        total(stages * stage > sum_tile_bytes(rows, tokens) ? stages * stage : sum_tile_bytes(rows, tokens)) {
-  }
+        total(stages * stage) {}
 };
 
-// Up to this many tokens, a wgmma CTA leaves room on its SM for a second one.
-inline constexpr int kWgmmaSmallTokens = 64;
+// The most shared memory with which two CTAs fit on an SM, each of which reserves another 1 KiB.
+TCGEN_SHARED_FN int half_of_smem(int smem_bytes) { return (smem_bytes - 1024) / 2; }
 
-// A third warpgroup of 64 rows fits where 160 registers a thread are enough.
-TCGEN_SHARED_FN int wgmma_max_rows(bool fp8, int tokens) {
-  return tokens > kWgmmaSmallTokens && tokens <= (fp8 ? 160 : 192) ? 192 : 128;
+// The multiplying warps of a stream CTA, two of which must fit in an SM's registers.
+inline constexpr int kStreamMaxWarps = 8;
+
+// The k tiles in a stream stage: about four tiles of weights in all, or the loader could not keep up.
+TCGEN_SHARED_FN int stream_stage_tiles(int rows, int ways) {
+  return std::min(ways, rows <= 32 ? 4 : rows <= 64 ? 2 : 1);
 }
 
-// Whether a wgmma CTA stores by TMA and walks many tiles; if not, it takes one.
-TCGEN_SHARED_FN bool wgmma_is_persistent(int tokens, int split_k, int n, bool grouped) {
-  return tokens > kWgmmaSmallTokens && split_k == 1 && n % 8 == 0 && !grouped;
+// The tokens that a stream CTA loads. Any other count would read with bank conflicts.
+TCGEN_SHARED_FN int stream_box_tokens(int m, int tokens) {
+  return m == 1 ? 1 : std::min(round_up(m, 4), tokens);
 }
 
-// Byte offsets, in order. The sum tile overlays everything before `input_scales`.
+// Byte offsets. A stage holds inputs, then weights. The inbox overlays all but the barriers.
+struct StreamSmem {
+  int weights, stage, barriers, total;
+
+  TCGEN_SHARED_FN StreamSmem(Format format, int rows, int tokens, int ways, int split_k, int stages)
+      : weights(stream_stage_tiles(rows, ways) * tokens * kTileK * 2),
+        stage(round_up(weights + stream_stage_tiles(rows, ways) * weight_stage_bytes(format, rows), 1024)),
+        barriers(
+            std::max(stages * stage, inbox_bytes(rows / kGroupRows * ways, ceil_div(tokens, 8), 2, split_k))),
+        total(barriers + (stages + std::max(stages, rows / kGroupRows)) * 16) {}
+};
+
+// The consumer warpgroups that an SM's registers hold.
+TCGEN_SHARED_FN int wgmma_max_warpgroups(bool fp8, int tokens) {
+  return tokens <= (fp8 ? 64 : 128) ? 4 : tokens <= (fp8 ? 160 : 192) ? 3 : 2;
+}
+
+// With this many tokens and at most two warpgroups there is also a variant of which two CTAs fit on an SM.
+inline constexpr int kWgmmaSharingTokens = 64;
+
+// Whether a CTA stores by TMA and walks many tiles. If not it takes one, which leaves through the inbox.
+TCGEN_SHARED_FN bool wgmma_is_persistent(int k_parts, int n, bool grouped) {
+  return k_parts == 1 && n % 8 == 0 && !grouped;
+}
+
+// Byte offsets; the inputs come first, and the inbox overlays all before `input_scales`.
 struct WgmmaSmem {
   static constexpr int kStoreTokens = 32;  // per TMA store
   static constexpr int kStoreBuffers = 4;  // per warpgroup
@@ -47,17 +76,16 @@ struct WgmmaSmem {
 
   int weight_buffers, stores, weights, input_scales, barriers, total;
 
-  TCGEN_SHARED_FN WgmmaSmem(Format format, bool fp8, int rows, int tokens, int stages)
-      : weight_buffers(fp8 ? stages : stages / 2 + 1),
+  TCGEN_SHARED_FN WgmmaSmem(Format format, bool fp8, int rows, int tokens, int ways, int split_k, int stages,
+                            bool persistent)
+      : weight_buffers(fp8 ? stages : (stages + 1) / 2),
         stores(stages * tokens * 128),
-        weights(stores + (tokens > kWgmmaSmallTokens ? rows / 64 * kStoreBuffers * kStoreBytes : 0)),
-        input_scales(weights + weight_buffers * weight_stage_bytes(format, rows)),
-        barriers(0),
-        total(0) {
-    if (input_scales < sum_tile_bytes(rows, tokens)) input_scales = sum_tile_bytes(rows, tokens);
-    barriers = input_scales + (fp8 ? rows / 64 * tokens * 4 : 0);
-    total = barriers + stages * 16;
-  }
+        weights(stores + (persistent ? rows / 64 * kStoreBuffers * kStoreBytes : 0)),
+        input_scales(
+            std::max(weights + weight_buffers * weight_stage_bytes(format, rows),
+                     inbox_bytes(rows / 16 * ways, tokens / kStoreTokens, kStoreTokens / 8, split_k))),
+        barriers(input_scales + (fp8 ? rows / 64 * ways * tokens * 4 : 0)),
+        total(barriers + stages * 16 + rows / 16 * 8) {}
 };
 
 }  // namespace tcgen

@@ -14,6 +14,7 @@
 // distributed shared memory. A CTA that owns whole sums is persistent and stores them by TMA.
 #include "common/decode.cuh"
 #include "common/epilogue.cuh"
+#include "common/reduce.cuh"
 #include "common/ring.cuh"
 #include "common/tensor_map.cuh"
 #include "gemm/kernels.h"
@@ -26,7 +27,7 @@ namespace {
 
 using ptx::Operand;
 
-template <Operand kOperand_, Format kFormat_, int kTokens_>
+template <Operand kOperand_, Format kFormat_, int kTokens_, int kCtasPerSm_ = 1>
 struct Config {
   static constexpr Operand kOperand = kOperand_;
   static constexpr Format kFormat = kFormat_;
@@ -41,9 +42,8 @@ struct Config {
   static constexpr int kStageBytes = kTokens * 128;
   static constexpr int kTileBytes = tile_bytes(kFormat);
 
-  static constexpr bool kSmall = kTokens <= kWgmmaSmallTokens;
-  static constexpr int kCtasPerSm = kSmall ? 2 : 1;
-  static constexpr int kMaxConsumers = wgmma_max_rows(kFp8, kTokens) / 64;
+  static constexpr int kCtasPerSm = kCtasPerSm_;
+  static constexpr int kMaxConsumers = kCtasPerSm == 2 ? 2 : wgmma_max_warpgroups(kFp8, kTokens);
   static constexpr int kMaxThreads = 128 * (kMaxConsumers + 1);
   static constexpr int kEntryRegisters = 65536 / kCtasPerSm / kMaxThreads / 8 * 8;
   static constexpr int kConsumerRegisters =
@@ -53,19 +53,16 @@ struct Config {
 };
 
 struct Params {
-  CUtensorMap input, output;
+  CUtensorMap input, weights, output;
   Problem problem;
   const float* input_scales;
   TileOrder order;  // a row tile here is the `multicast` row tiles of one cluster
   WgmmaSmem smem;
-  int rows, stages, split_k, multicast;
-  bool tma_store;
-  int knob;
+  int rows, ways, stages, split_k, multicast;
+  bool tma_store, weights_ready;
 };
 
-// The weights that a CTA asks L2 for while the previous kernel runs. All CTAs together must leave room in L2
-// for what that kernel still reads.
-constexpr int kPrefetchBytes = 96 * 1024;
+constexpr int kHeadStartBytes = 28 * 1024;
 
 struct Work {
   int first_row;
@@ -98,49 +95,65 @@ struct Walk {
 };
 
 template <class C>
-__device__ __forceinline__ void produce(const Params& p, Walk walk, Work work, uint32_t smem, Ring ring) {
-  const Weights& weights = p.problem.weights;
-  const int groups = p.rows / kGroupRows;
-  const auto weight_tile = [&](int group, int k_tile) {
-    return group_tiles(weights, work.expert, work.first_row / kGroupRows + group, C::kTileBytes) +
-           int64_t(k_tile) * C::kTileBytes;
-  };
-  if (!p.problem.offsets && work.tokens.begin == 0) {
-    const int budget = p.knob >> 2 ? (p.knob >> 2) * 1024 : kPrefetchBytes;
-    const int k_tiles = min(walk.k_tiles.size(), budget / C::kTileBytes / groups);
-    for (int group = 0; group < groups && k_tiles; ++group) {
-      ptx::prefetch_l2(weight_tile(group, walk.k_tiles.begin), k_tiles * C::kTileBytes);
-    }
-    const int rows = min(p.rows, weights.groups() * kGroupRows - work.first_row);
-    if (rows > 0) ptx::prefetch_l2(weights.rows + work.first_row, rows * sizeof(RowInfo));
-  }
+__device__ __forceinline__ void load_input(const Params& p, Walk walk, Work work, uint32_t smem, Ring ring) {
   ptx::prefetch_tensormap(&p.input);
   ptx::griddepcontrol_wait();
-  if (!(p.knob & 1)) ptx::griddepcontrol_launch_dependents();
+  // After an E4M3 GEMM most likely comes another rounding kernel, whose small CTAs would all crowd onto the
+  // SMs that this grid leaves idle.
+  if (!C::kFp8) ptx::griddepcontrol_launch_dependents();
+  const int first = walk.pair_rank * C::kTokens / 2;
+  for (;; work = walk.work(p, C::kTokens)) {
+#pragma unroll 1
+    for (int k = walk.k_tiles.begin * kTileK; k < walk.k_tiles.end * kTileK;
+         k += kTileK / C::kBatchesPerTile) {
+      ring.wait_empty();
+      const uint32_t full = ring.full_barrier(), stage = smem + ring.stage() * C::kStageBytes;
+      ptx::mbarrier_arrive_expect_tx(full, C::kStageBytes);
+      if (p.multicast == 1) {
+        ptx::tma_load_2d(stage, &p.input, k, work.tokens.begin, full);
+      } else {
+        ptx::tma_load_2d_multicast(stage + first * 128, &p.input, k, work.tokens.begin + first, full,
+                                   3 << 2 * walk.k_part);
+      }
+      ring.advance();
+    }
+    if (!walk.next(p)) return;
+  }
+}
 
+template <class C>
+__device__ __forceinline__ void load_weights(const Params& p, Walk walk, Work work, uint32_t smem,
+                                             Ring ring) {
+  const Weights& weights = p.problem.weights;
+  const int buffer_bytes = weight_stage_bytes(C::kFormat, p.rows);
+  // Loads that run ahead of the previous kernel's end delay it, so there are just enough to get started.
+  int ahead = max(1, kHeadStartBytes / buffer_bytes);
+  ptx::prefetch_tensormap(&p.weights);
+  if (!p.problem.offsets) {
+    const int rows = min(p.rows, weights.groups() * kGroupRows - work.first_row);
+    if (rows > 0) ptx::prefetch_l2(weights.rows + work.first_row, rows * sizeof(RowInfo));
+#pragma unroll 1
+    for (int row = 0; row < rows && !p.weights_ready; row += kGroupRows) {
+      const uint8_t* tiles = group_tiles(weights, 0, (work.first_row + row) / kGroupRows, C::kTileBytes);
+      ptx::prefetch_l2(tiles + int64_t(walk.k_tiles.begin) * C::kTileBytes,
+                       min(ahead, walk.k_tiles.size()) * C::kTileBytes);
+    }
+  }
+  if (!p.weights_ready) ahead = 0;
   for (int buffer = 0;; work = walk.work(p, C::kTokens)) {
+    const int group = work.expert * weights.groups() + work.first_row / kGroupRows;
+#pragma unroll 1
     for (int k_tile = walk.k_tiles.begin; k_tile < walk.k_tiles.end; ++k_tile) {
-#pragma unroll
-      for (int batch = 0; batch < C::kBatchesPerTile; ++batch) {
+      if (ahead-- == 0) ptx::griddepcontrol_wait();
+      ring.wait_empty();
+      ptx::mbarrier_arrive_expect_tx(ring.full_barrier(), buffer_bytes);
+      ptx::tma_load_3d(smem + p.smem.weights + buffer * buffer_bytes, &p.weights, 0,
+                       k_tile * (C::kTileBytes / 128), group, ring.full_barrier());
+      ring.advance();
+      if (++buffer == p.smem.weight_buffers) buffer = 0;
+      if constexpr (C::kBatchesPerTile == 2) {
         ring.wait_empty();
-        const uint32_t full = ring.full_barrier(), stage = smem + ring.stage() * C::kStageBytes;
-        ptx::mbarrier_arrive_expect_tx(full, C::kStageBytes + (batch == 0 ? groups * C::kTileBytes : 0));
-        const int k = k_tile * kTileK + batch * 64;
-        if (p.multicast == 1) {
-          ptx::tma_load_2d(stage, &p.input, k, work.tokens.begin, full);
-        } else {
-          const int first = walk.pair_rank * C::kTokens / 2;
-          ptx::tma_load_2d_multicast(stage + first * 128, &p.input, k, work.tokens.begin + first, full,
-                                     3 << 2 * walk.k_part);
-        }
-        if (batch == 0) {
-#pragma unroll 2
-          for (int group = 0; group < groups; ++group) {
-            ptx::cp_async_bulk(smem + p.smem.weights + (buffer * groups + group) * C::kTileBytes,
-                               weight_tile(group, k_tile), C::kTileBytes, full);
-          }
-          if (++buffer == p.smem.weight_buffers) buffer = 0;
-        }
+        ptx::mbarrier_arrive(ring.full_barrier());
         ring.advance();
       }
     }
@@ -148,31 +161,114 @@ __device__ __forceinline__ void produce(const Params& p, Walk walk, Work work, u
   }
 }
 
-// One consumer warp's main loop.
+// One lane's packed weights for a batch, on their way from shared memory to fragments.
+template <class C, bool kFp8 = C::kFp8>
+struct Batch;
+
+struct Lane {
+  uint32_t codes, scales;  // offsets in a tile
+  uint32_t selectors[3];
+};
+
 template <class C>
-class Multiplier {
- public:
-  __device__ Multiplier(const Params& p, const Walk& walk, uint32_t smem, Ring ring, int warp)
-      : ring_(ring), smem_(smem), buffer_bytes_(weight_stage_bytes(C::kFormat, p.rows)) {
-    const int lane = threadIdx.x % 32, strip = warp % 2 * 16;
-    buffer_ = buffers_ = smem + p.smem.weights + warp / 2 * C::kTileBytes;
-    buffers_end_ = buffers_ + p.smem.weight_buffers * buffer_bytes_;
-    codes_ = C::kFp8 ? chunk_offset(strip + lane / 4, lane % 4) : chunk_offset(strip + lane % 16, lane / 16);
-    scales_ = chunk_scale_offset(C::kFormat, strip + lane / 4, C::kFp8 ? lane % 4 : 0);
-    releases_ = lane < p.multicast;
-    peer_offset_ = ptx::mapa(smem, walk.k_part * p.multicast + (releases_ ? lane : 0)) - smem;
+struct Batch<C, false> {
+  using Decoder = typename C::Decoder;
+  static constexpr bool kNvfp4 = C::kFormat == Format::kNvfp4;
+  uint2 words[2], scale_words;
+
+  static __device__ __forceinline__ Lane lane(int first_row) {
+    const int lane = threadIdx.x % 32;
+    Lane result{uint32_t(chunk_offset(first_row + lane % 16, lane / 16)),
+                uint32_t(scale_offset(first_row + lane / 4, 0))};
+    Decoder::trade_selectors(result.selectors);
+    return result;
   }
 
-  __device__ __forceinline__ void run(typename C::Sums& sums, const typename C::Decoder& decoder,
-                                      int k_tiles) {
-    // Two sets of fragments, since a wgmma reads its registers until it retires.
-    const int batches = k_tiles * C::kBatchesPerTile;
+  __device__ __forceinline__ void load(uint32_t tile, const Lane& lane, int half) {
+    const uint4 loaded = ptx::ldmatrix_x4(tile + (lane.codes ^ half * 2 * kChunkBytes));
+    words[0] = {loaded.x, loaded.y}, words[1] = {loaded.z, loaded.w};
+    scale_words = ptx::ld_shared_v2(tile + lane.scales + (kNvfp4 ? half * kSliceBytes : 0));
+  }
+
+  __device__ __forceinline__ void prepare(const Decoder&, const Lane& lane, int part) {
+    if (part == 0)
+      words[0] = Decoder::trade(words[0].x, words[0].y, lane.selectors),
+      words[1] = Decoder::trade(words[1].x, words[1].y, lane.selectors);
+  }
+
+  __device__ __forceinline__ uint4 fragment(const Decoder& decoder, int half, int step) const {
+    return Decoder::fragment(
+        words[step / 2], step % 2,
+        decoder.scales(scale_words, scale_selector(kNvfp4 ? step : 2 * half + step / 2)));
+  }
+};
+
+template <class C>
+struct Batch<C, true> {
+  using Decoder = typename C::Decoder;
+  uint4 low, high;
+  uint2 scale_words;
+  typename Decoder::Tables tables[2];
+
+  static __device__ __forceinline__ Lane lane(int first_row) {
+    const int row = first_row + threadIdx.x % 32 / 4, chunk = threadIdx.x % 4;
+    return {uint32_t(chunk_offset(row, chunk)), uint32_t(chunk_scale_offset(C::kFormat, row, chunk))};
+  }
+
+  __device__ __forceinline__ void load(uint32_t tile, const Lane& lane, int) {
+    low = ptx::ld_shared_v4(tile + lane.codes), high = ptx::ld_shared_v4(tile + lane.codes + 8 * kRowBytes);
+    scale_words = ptx::ld_shared_v2(tile + lane.scales);
+  }
+
+  __device__ __forceinline__ void prepare(const Decoder& decoder, const Lane&, int part) {
+    tables[part] = decoder.tables(scale_words, threadIdx.x % 4, part);
+  }
+
+  __device__ __forceinline__ uint4 fragment(const Decoder&, int, int step) const {
+    return Decoder::fragment(low, high, tables, step);
+  }
+};
+
+// One consumer warp's main loop. A wgmma with a register operand holds up its warp until it starts, so work
+// placed after several of them would overlap only the last: each is followed by its own share of the
+// decoding.
+template <class C>
+class Multiplier {
+  using Decoder = typename C::Decoder;
+
+ public:
+  __device__ Multiplier(const Params& p, const Walk& walk, uint32_t smem, Ring ring, int warp, int way)
+      : ring_(ring),
+        skipped_stages_((p.ways - 1) * C::kBatchesPerTile),
+        lane_(Batch<C>::lane(warp % 2 * 16)),
+        descriptor_(ptx::wgmma_start(smem)),
+        buffer_bytes_(weight_stage_bytes(C::kFormat, p.rows)) {
+    const int lane = threadIdx.x % 32;
+    buffers_ = smem + p.smem.weights + warp / 2 * C::kTileBytes;
+    buffers_end_ = buffers_ + p.smem.weight_buffers * buffer_bytes_;
+    // With several ways the ring holds a whole number of rounds, so a way keeps its own stages and buffers.
+    ring_.advance(way * C::kBatchesPerTile);
+    buffer_ = buffers_ += way * buffer_bytes_;
+    buffer_bytes_ *= p.ways;
+    releases_ = lane < p.multicast;
+    peer_offset_ = ptx::mapa(smem, walk.k_part * p.multicast + (releases_ ? lane : 0)) - smem;
+    // Else the compiler works these out again in every round.
+    if constexpr (!C::kFp8)
+      for (uint32_t& selector : lane_.selectors) selector = __shfl_sync(~0u, selector, lane);
+    lane_.scales = __shfl_sync(~0u, lane_.scales, lane);
+  }
+
+  __device__ __forceinline__ void run(typename C::Sums& sums, const Decoder& decoder, int k_tiles) {
+    Batch<C> batch;
+    ring_.wait_full();
+    batch.load(buffer_, lane_, 0);
+    batch.prepare(decoder, lane_, 0), batch.prepare(decoder, lane_, 1);
 #pragma unroll 1
-    for (int batch = 0; batch + 1 < batches; batch += 2) {
-      step<0>(sums, decoder, batch > 0);
-      step<1>(sums, decoder, true);
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
+      if constexpr (C::kBatchesPerTile == 2) multiply<0>(sums, decoder, batch, k_tile > 0, true);
+      multiply<C::kBatchesPerTile - 1>(sums, decoder, batch, C::kBatchesPerTile == 2 || k_tile > 0,
+                                       k_tile + 1 < k_tiles);
     }
-    if (C::kFp8 && batches % 2) step<0>(sums, decoder, batches > 1);
   }
 
   __device__ __forceinline__ void drain(typename C::Sums& sums) {
@@ -182,43 +278,33 @@ class Multiplier {
   }
 
  private:
-  template <int kParity>
-  __device__ __forceinline__ void step(typename C::Sums& sums, const typename C::Decoder& decoder,
-                                       bool follows) {
-    uint4 fragments[4];
-    ring_.wait_full();
-    decode<kParity>(decoder, fragments);
-    const uint64_t input = ptx::wgmma_descriptor(smem_ + ring_.stage() * C::kStageBytes);
-    ptx::pin(fragments);
-    ptx::wgmma_fence();
+  // Multiplies `batch` and replaces it by the next.
+  template <int kHalf>
+  __device__ __forceinline__ void multiply(typename C::Sums& sums, const Decoder& decoder, Batch<C>& batch,
+                                           bool follows, bool more) {
+    constexpr bool kEndsTile = kHalf == C::kBatchesPerTile - 1;
+    const uint32_t input = descriptor_ + ring_.stage() * (C::kStageBytes >> 4);
+    Batch<C> next;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) ptx::wgmma<C::kOperand>(sums, fragments[i], input + 2 * i);
-    ptx::wgmma_commit_group();
-    ptx::wgmma_wait_group<1>();
-    if (follows) release();
-    in_use_ = ring_.empty_barrier();
-    ring_.advance();
-    if (C::kFp8 || kParity == 1) {
-      if ((buffer_ += buffer_bytes_) == buffers_end_) buffer_ = buffers_;
+    for (int step = 0; step < 4; ++step) {
+      uint4 fragment = batch.fragment(decoder, kHalf, step);
+      ptx::pin(fragment);
+      ptx::wgmma_fence();
+      ptx::wgmma<C::kOperand>(sums, fragment, ptx::wgmma_descriptor(input + 2 * step));
+      ptx::wgmma_commit_group();
+      ptx::wgmma_wait_group<1>();
+      if (step == 1) {
+        if (follows) release();
+        in_use_ = ring_.empty_barrier();
+        ring_.advance(kEndsTile ? 1 + skipped_stages_ : 1);
+        if (kEndsTile && (buffer_ += buffer_bytes_) >= buffers_end_) buffer_ = buffers_;
+        // After the last batch this loads and prepares stale bytes, which is cheaper than a branch.
+        if (more) ring_.wait_full();
+        next.load(buffer_, lane_, kEndsTile ? 0 : 1);
+      }
+      if (step >= 2) next.prepare(decoder, lane_, step - 2);
     }
-  }
-
-  template <int kParity>
-  __device__ __forceinline__ void decode(const typename C::Decoder& decoder, uint4 (&fragments)[4]) const {
-    if constexpr (C::kFp8) {
-      const uint4 low = ptx::ld_shared_v4(buffer_ + codes_),
-                  high = ptx::ld_shared_v4(buffer_ + codes_ + 8 * kRowBytes);
-      decoder.chunk(low, high, ptx::ld_shared_v2(buffer_ + scales_), threadIdx.x % 4, fragments);
-    } else {
-      constexpr bool kNvfp4 = C::kFormat == Format::kNvfp4;
-      const uint4 words = ptx::ldmatrix_x4(buffer_ + (codes_ ^ kParity * 2 * kChunkBytes));
-      const uint2 scale_words = ptx::ld_shared_v2(buffer_ + scales_ + (kNvfp4 ? kParity * kSliceBytes : 0));
-      const auto scales = [&](int step) {
-        return decoder.scales(scale_words, kNvfp4 ? step : 2 * kParity + step / 2);
-      };
-      decoder.chunk_in_order(words.x, words.y, scales(0), scales(1), fragments[0], fragments[1]);
-      decoder.chunk_in_order(words.z, words.w, scales(2), scales(3), fragments[2], fragments[3]);
-    }
+    batch = next;
   }
 
   __device__ __forceinline__ void release() const {
@@ -226,7 +312,10 @@ class Multiplier {
   }
 
   Ring ring_;
-  uint32_t smem_, buffer_bytes_, buffers_, buffers_end_, buffer_, codes_, scales_, peer_offset_, in_use_ = 0;
+  int skipped_stages_;
+  Lane lane_;
+  uint32_t descriptor_;
+  uint32_t buffer_bytes_, buffers_, buffers_end_, buffer_, peer_offset_, in_use_ = 0;
   bool releases_;
 };
 
@@ -270,60 +359,36 @@ __device__ __forceinline__ void store_by_tma(const Params& p, const Work& work, 
   }
 }
 
-// The way out for split K, ragged experts and outputs that TMA cannot address. It ends the CTA's work.
 template <class C>
-__device__ __forceinline__ void reduce_and_store(const Params& p, const Walk& walk, const Work& work,
-                                                 const typename C::Sums& sums, RowTerms low, RowTerms high,
-                                                 uint8_t* smem, int warp) {
-  const int lane = threadIdx.x % 32, threads = 2 * p.rows;
-  const SumTile tile(smem, p.rows);
-  ptx::bar_sync(1, threads);  // every warp is done with the ring
-#pragma unroll
-  for (int block = 0; block < C::kTokens / 8; ++block) tile.set_fragment(8 * block, 16 * warp, sums[block]);
-  if (lane % 4 < 2) tile.set_terms(16 * warp + lane / 4 + lane % 4 * 8, lane % 4 ? high : low);
-  if (p.split_k == 1) {
-    ptx::bar_sync(1, threads);
-    tile.store(p.problem, work.tokens, work.first_row, p.input_scales, threads);
-    return;
-  }
-  ptx::barrier_cluster_arrive();
-  ptx::barrier_cluster_wait();
-  tile.store(p.problem, work.tokens, work.first_row, p.input_scales, threads, walk.k_part, p.split_k,
-             [&](const float* sums) {
-               float4 parts[kMaxCluster] = {};
-#pragma unroll
-               for (int part = 0; part < kMaxCluster; ++part) {
-                 if (part < p.split_k)
-                   parts[part] = ptx::ld_shared_cluster_v4(
-                       ptx::mapa(ptx::shared_address(sums), part * p.multicast + walk.pair_rank));
-               }
-#pragma unroll
-               for (int part = 1; part < kMaxCluster; ++part) parts[0] += parts[part];
-               return parts[0];
-             });
-}
-
-template <class C>
-__device__ __forceinline__ void consume(const Params& p, Walk walk, Work work, uint8_t* smem, Ring ring,
+__device__ __forceinline__ void consume(const Params& p, Walk walk, Work work, uint8_t* memory, Ring ring,
                                         int warp) {
   using Decoder = typename C::Decoder;
   const Problem& problem = p.problem;
-  Multiplier<C> multiplier(p, walk, ptx::shared_address(smem), ring, warp);
-  float* input_scales = reinterpret_cast<float*>(smem + p.smem.input_scales) + warp / 4 * C::kTokens;
-  ptx::griddepcontrol_wait();
+  const uint32_t smem = ptx::shared_address(memory);
+  const Dtype dtype = C::kFp8 ? problem.dtype : C::kDtype;
+  const int way = __shfl_sync(~0u, divide_small(warp, p.rows / 16), 0), strip = warp - way * (p.rows / 16);
+  const Team team{strip,       way,
+                  p.ways,      walk.k_part,
+                  p.split_k,   walk.pair_rank,
+                  p.multicast, smem + p.smem.barriers + p.stages * Ring::kBytesPerStage + 8 * strip};
+  const int k_tiles = __shfl_sync(~0u, divide_small(walk.k_tiles.size() - way + p.ways - 1, p.ways), 0);
+  Multiplier<C> multiplier(p, walk, smem, ring, strip, way);
+  float* input_scales = reinterpret_cast<float*>(memory + p.smem.input_scales) + warp / 4 * C::kTokens;
+  // With no bias, the inputs' arrival is proof enough that the previous kernel has ended.
+  if (!p.weights_ready || problem.bias) ptx::griddepcontrol_wait();
 
   for (int turn = 0;; work = walk.work(p, C::kTokens)) {
-    const int row = work.first_row + 16 * warp + threadIdx.x % 32 / 4;
-    const PendingRow low(problem, work.expert, row), high(problem, work.expert, row + 8);
+    const int first_row = work.first_row + 16 * strip;
+    LaneRows rows(problem.weights, work.expert, first_row);
+    rows.load_bias(problem, work.expert, first_row);
     typename C::Sums sums = {};
     ptx::pin(sums);
-    multiplier.run(sums, Decoder(low.info, high.info), walk.k_tiles.size());
+    multiplier.run(sums, rows.decoder<Decoder>(0), k_tiles);
 
-    // The last batch is still running, which hides these loads.
-    const RowTerms low_terms = low.terms<Decoder>(problem.dtype),
-                   high_terms = high.terms<Decoder>(problem.dtype);
-    const bool tma_store = !C::kSmall && p.tma_store;
-    if (C::kFp8 && tma_store) {
+    ptx::griddepcontrol_wait();
+    // The last wgmmas are still running, which hides some of this.
+    const RowTerms terms = rows.terms<Decoder>(dtype);
+    if constexpr (C::kFp8) {
 #pragma unroll
       for (int token = threadIdx.x % 128, i = 0; i < ceil_div(C::kTokens, 128); ++i, token += 128) {
         if (token < C::kTokens)
@@ -333,57 +398,67 @@ __device__ __forceinline__ void consume(const Params& p, Walk walk, Work work, u
     }
     multiplier.drain(sums);
 
-    if (!tma_store) {
-      reduce_and_store<C>(p, walk, work, sums, low_terms, high_terms, smem, warp);
-      break;
+    if (!p.tma_store) {
+      // The inbox overlays the ring, so this ends the CTA's work.
+      const int threads = 2 * p.rows * p.ways;
+      const bool clustered = p.split_k * p.multicast > 1;
+      if (clustered) ptx::barrier_cluster_arrive_relaxed();
+      const Output<1> output(problem, work.tokens, first_row, terms, dtype);
+      constexpr int kUnit = WgmmaSmem::kStoreTokens / 8;
+      Reducer<true, C::kTokens / 8 / kUnit, kUnit> reducer(team, ceil_div(work.tokens.size(), 8 * kUnit),
+                                                           smem);
+      clustered ? ptx::barrier_cluster_wait() : ptx::bar_sync(1, threads);
+      return reducer.run(sums, threads, [&](int unit, const auto& totals) {
+#pragma unroll
+        for (int i = 0; i < kUnit; ++i) {
+          output.store(0, kUnit * unit + i, totals[i],
+                       C::kFp8 ? fragment_scales(input_scales, kUnit * unit + i) : float2{1, 1});
+        }
+      });
     }
-    if constexpr (!C::kSmall) {
-      const auto store = [&](auto dtype) {
-        store_by_tma<C, dtype()>(p, work, sums, low_terms, high_terms, input_scales,
-                                 ptx::shared_address(smem), warp, turn);
-      };
-      if ((C::kFp8 ? problem.dtype : C::kDtype) == Dtype::kBf16) {
-        store(std::integral_constant<Dtype, Dtype::kBf16>{});
-      } else {
-        store(std::integral_constant<Dtype, Dtype::kFp16>{});
-      }
+    const RowTerms low = fragment_terms(terms, 0, 0), high = fragment_terms(terms, 0, 1);
+    if (dtype == Dtype::kBf16) {
+      store_by_tma<C, Dtype::kBf16>(p, work, sums, low, high, input_scales, smem, warp, turn);
+    } else {
+      store_by_tma<C, Dtype::kFp16>(p, work, sums, low, high, input_scales, smem, warp, turn);
     }
-    if (!walk.next(p)) {
-      ptx::cp_async_bulk_wait_group_read<0>();
-      break;
-    }
+    if (!walk.next(p)) break;
   }
-  // Shared memory must outlive the other CTAs' reads and arrivals.
-  if (p.split_k * p.multicast > 1) {
-    ptx::barrier_cluster_arrive_relaxed();
-    ptx::barrier_cluster_wait();
-  }
+  // Shared memory must outlive the stores' reads and the other CTA's arrivals.
+  if (p.multicast > 1) ptx::barrier_cluster_arrive_relaxed();
+  ptx::cp_async_bulk_wait_group_read<0>();
+  if (p.multicast > 1) ptx::barrier_cluster_wait();
 }
 
 template <class C>
 __global__ void __launch_bounds__(C::kMaxThreads, C::kCtasPerSm)
     wgmma_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t smem[];
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), consumer_warps = p.rows / 16;
-  if (p.knob & 1) ptx::griddepcontrol_launch_dependents();
-  const Ring ring(ptx::shared_address(smem) + p.smem.barriers, p.stages);
-  if (threadIdx.x < p.stages) {
-    ring.init_stage(threadIdx.x, 1, consumer_warps * p.multicast);
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), strips = p.rows / 16,
+            consumer_warps = strips * p.ways;
+  const uint32_t barriers = ptx::shared_address(smem) + p.smem.barriers;
+  const Ring ring(barriers, p.stages);
+  // A warp's lanes would set up barriers one after the other, so each warp takes a few.
+  if (ptx::elect_sync()) {
+#pragma unroll 1
+    for (int stage = warp; stage < p.stages; stage += consumer_warps + 4)
+      ring.init_stage(stage, 2, strips * p.multicast);
+    if (warp < strips) ptx::mbarrier_init(barriers + p.stages * Ring::kBytesPerStage + 8 * warp, 1);
     ptx::fence_mbarrier_init();
   }
+  if (p.multicast > 1) ptx::barrier_cluster_arrive_relaxed();
   const Walk walk(p);
   const Work work = walk.work(p, C::kTokens);
+  if (p.multicast > 1) ptx::barrier_cluster_wait();
   if (work.tokens.size() == 0) return;
-  if (p.split_k * p.multicast > 1) {
-    ptx::barrier_cluster_arrive_relaxed();
-    ptx::barrier_cluster_wait();
-  }
   __syncthreads();
 
   if (warp >= consumer_warps) {
     ptx::setmaxnreg_dec<C::kProducerRegisters>();
     if (warp == consumer_warps && ptx::elect_sync())
-      produce<C>(p, walk, work, ptx::shared_address(smem), ring);
+      load_input<C>(p, walk, work, ptx::shared_address(smem), ring);
+    if (warp == consumer_warps + 1 && ptx::elect_sync())
+      load_weights<C>(p, walk, work, ptx::shared_address(smem), ring);
   } else {
     ptx::setmaxnreg_inc<C::kConsumerRegisters>();
     consume<C>(p, walk, work, smem, ring, warp);
@@ -393,20 +468,23 @@ __global__ void __launch_bounds__(C::kMaxThreads, C::kCtasPerSm)
 }  // namespace
 
 void run_wgmma(const Call& call) {
-  const auto& [card, plan, problem, scratch, stream] = call;
+  const Plan& plan = call.plan;
+  const Problem& problem = call.problem;
   const Weights& weights = problem.weights;
   const bool fp8 = plan.kernel == Kernel::kWgmmaFp8;
+  const bool persistent = wgmma_is_persistent(plan.ways * plan.split_k, weights.n, problem.offsets);
   Params p{.problem = problem,
            .order = {ceil_div(weights.n, plan.rows * plan.multicast),
                      count_token_tiles(problem.m, problem.experts, plan.tokens)},
-           .smem = WgmmaSmem(weights.format, fp8, plan.rows, plan.tokens, plan.stages),
+           .smem = WgmmaSmem(weights.format, fp8, plan.rows, plan.tokens, plan.ways, plan.split_k,
+                             plan.stages, persistent),
            .rows = plan.rows,
+           .ways = plan.ways,
            .stages = plan.stages,
            .split_k = plan.split_k,
            .multicast = plan.multicast,
-           .tma_store = wgmma_is_persistent(plan.tokens, plan.split_k, weights.n, problem.offsets)};
-  p.knob = getenv("KNOB") ? atoi(getenv("KNOB")) : 0;
-  if (getenv("BAND")) p.order.band = atoi(getenv("BAND"));
+           .tma_store = persistent,
+           .weights_ready = call.weights_ready || fp8};
   const Input input = prepare_input(call);
   const int element = fp8 ? 1 : 2;
   p.input = tensor_map(input.bytes,
@@ -414,20 +492,27 @@ void run_wgmma(const Call& call) {
                         {problem.m, input.stride_bytes, plan.tokens / plan.multicast}},
                        CU_TENSOR_MAP_SWIZZLE_128B);
   p.input_scales = input.scales;
+  const int lines = tile_bytes(weights.format) / 128;
+  p.weights = tensor_map(weights.tiles,
+                         {{128, 1, 128},
+                          {weights.k_tiles * lines, 128, lines},
+                          {int64_t(problem.experts) * weights.groups(),
+                           int64_t(weights.k_tiles) * lines * 128, plan.rows / kGroupRows}},
+                         CU_TENSOR_MAP_SWIZZLE_NONE);
   const int cluster = plan.split_k * plan.multicast;
   int clusters = p.order.count();
   if (p.tma_store) {
     p.output = tensor_map(problem.out,
                           {{weights.n, 2, 64}, {problem.m, int64_t(weights.n) * 2, WgmmaSmem::kStoreTokens}},
                           CU_TENSOR_MAP_SWIZZLE_128B);
-    clusters = std::min(clusters, card.cluster_sms[cluster - 1] / cluster);
+    clusters = std::min(clusters, call.card.cluster_sms[cluster - 1] / cluster);
   }
   const Launch how{.grid = dim3(clusters * cluster),
-                   .threads = 2 * plan.rows + 128,
+                   .threads = 2 * plan.rows * plan.ways + 128,
                    .smem_bytes = p.smem.total,
                    .cluster = cluster,
                    .overlap = true,
-                   .stream = stream};
+                   .stream = call.stream};
   select_format(weights.format, [&](auto format) {
     if (fp8) {
       select<64, 96, 128, 160, 192, 224, 256>(plan.tokens, [&](auto tokens) {
@@ -435,12 +520,16 @@ void run_wgmma(const Call& call) {
       });
       return;
     }
-    select<Operand::kBf16, Operand::kFp16>(
-        problem.dtype == Dtype::kBf16 ? Operand::kBf16 : Operand::kFp16, [&](auto operand) {
-          select<16, 32, 48, 64, 96, 128, 160, 192, 224, 256>(plan.tokens, [&](auto tokens) {
-            launch<wgmma_kernel<Config<operand(), format(), tokens()>>>(how, p);
-          });
-        });
+    select_dtype(problem.dtype, [&](auto dtype) {
+      constexpr Operand kOperand = dtype() == Dtype::kBf16 ? Operand::kBf16 : Operand::kFp16;
+      if (plan.tokens == kWgmmaSharingTokens && how.threads <= 384 &&
+          how.smem_bytes <= half_of_smem(call.card.smem_bytes)) {
+        return launch<wgmma_kernel<Config<kOperand, format(), kWgmmaSharingTokens, 2>>>(how, p);
+      }
+      select<64, 96, 128, 160, 192, 224, 256>(plan.tokens, [&](auto tokens) {
+        launch<wgmma_kernel<Config<kOperand, format(), tokens()>>>(how, p);
+      });
+    });
   });
 }
 

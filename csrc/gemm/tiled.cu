@@ -14,7 +14,6 @@ namespace tcgen::cuda {
 namespace {
 
 constexpr int kMaxThreads = 256;
-constexpr int kSumThreads = 128;
 
 template <Dtype kDtype_, Format kFormat_, bool kFp8_, int kTokens_>
 struct Config {
@@ -45,7 +44,7 @@ struct Params {
   const uint8_t* input;
   int64_t input_stride, input_bytes;  // of one token
   const float* input_scales;
-  float* partial_sums;  // [split_k][m][32 * groups]
+  float4* partial_sums;
   TileOrder order;
   int stages, split_k;
 };
@@ -89,11 +88,17 @@ __device__ __forceinline__ void multiply_stage(typename C::Sums& sums,
 #pragma unroll
     for (int strip = 0; strip < 2; ++strip) {
       if constexpr (!C::kFp8) {
-        decoders[strip].block(codes[2 * strip], codes[2 * strip + 1], scale_words[strip], chunk, half,
-                              fragments[strip]);
+        C::Decoder::block(half_of(codes[2 * strip], half), half_of(codes[2 * strip + 1], half),
+                          decoders[strip].scales(scale_words[strip],
+                                                 scale_selector(chunk_scale_byte(C::kFormat, chunk, half))),
+                          fragments[strip]);
       } else if (half == 0) {
-        decoders[strip].chunk(codes[2 * strip], codes[2 * strip + 1], scale_words[strip], chunk,
-                              fragments[strip]);
+        const typename C::Decoder::Tables tables[2] = {decoders[strip].tables(scale_words[strip], chunk, 0),
+                                                       decoders[strip].tables(scale_words[strip], chunk, 1)};
+#pragma unroll
+        for (int step = 0; step < 4; ++step) {
+          fragments[strip][step] = C::Decoder::fragment(codes[2 * strip], codes[2 * strip + 1], tables, step);
+        }
       }
     }
 #pragma unroll
@@ -117,9 +122,16 @@ __device__ __forceinline__ void multiply_stage(typename C::Sums& sums,
   }
 }
 
-__device__ __forceinline__ float* partial_sums(const Params& p, int part, int token, int row) {
-  return p.partial_sums + (int64_t(part) * p.problem.m + token) * p.problem.weights.groups() * kGroupRows +
-         row;
+template <class C>
+__device__ __forceinline__ float2 input_scales(const Params& p, Range tokens, int block) {
+  return C::kFp8 ? fragment_scales(p.input_scales + tokens.begin, block) : float2{1, 1};
+}
+
+// This lane's place in a fragment of a CTA's partial sums.
+template <class C>
+__device__ __forceinline__ float4& partial_sums(const Params& p, int part, int strip, int block) {
+  const int64_t fragment = ((int64_t(part) * gridDim.x + blockIdx.x) * 2 + strip) * (C::kTokens / 8) + block;
+  return p.partial_sums[fragment * blockDim.x + threadIdx.x];
 }
 
 template <class C>
@@ -135,9 +147,10 @@ __global__ void __launch_bounds__(kMaxThreads, C::kTokens <= 32 ? 2 : 1) tiled_k
     const TileIndex index = p.order[blockIdx.x];
     const auto [tokens, expert] = find_token_tile(problem, index.token, C::kTokens);
     if (tokens.size() == 0) return;
-    const int first_row = index.row * rows;
+    const int first_row = index.row * rows + warp * kGroupRows;
+    const Dtype dtype = C::kFp8 ? problem.dtype : C::kDtype;
     const Range k_tiles = share(weights.k_tiles, blockIdx.y, p.split_k);
-    const uint8_t* tiles = group_tiles(weights, expert, first_row / kGroupRows + warp, C::kTileBytes);
+    const uint8_t* tiles = group_tiles(weights, expert, first_row / kGroupRows, C::kTileBytes);
 
     const TiledSmem layout(C::kFormat, C::kFp8, rows, C::kTokens, p.stages);
     const auto input_stage = [&](int stage) { return ptx::shared_address(smem) + stage * layout.stage; };
@@ -145,21 +158,15 @@ __global__ void __launch_bounds__(kMaxThreads, C::kTokens <= 32 ? 2 : 1) tiled_k
       return input_stage(stage) + layout.input_stage + warp * C::kTileBytes;
     };
 
-    const PendingRow pending(problem, expert, first_row + threadIdx.x);
-    Decoder decoders[2];
-#pragma unroll
-    for (int strip = 0; strip < 2; ++strip) {
-      const int low = first_row + 32 * warp + 16 * strip + threadIdx.x % 32 / 4;
-      decoders[strip] = Decoder(row_info(weights, expert, low), row_info(weights, expert, low + 8));
-    }
+    LaneRows lane_rows(weights, expert, first_row);
+    lane_rows.load_bias(problem, expert, first_row);
+    const Decoder decoders[2] = {lane_rows.decoder<Decoder>(0), lane_rows.decoder<Decoder>(1)};
 
     // The first stages - 1 rounds only fill the pipeline.
     typename C::Sums sums = {};
 #pragma unroll 1
     for (int k_tile = k_tiles.begin - p.stages + 1, filling = 0; k_tile < k_tiles.end; ++k_tile) {
-      if (p.stages == 2) ptx::cp_async_wait_group<0>();
-      if (p.stages == 3) ptx::cp_async_wait_group<1>();
-      if (p.stages == 4) ptx::cp_async_wait_group<2>();
+      ptx::cp_async_wait_pending(p.stages - 2);
       __syncthreads();
       if (const int ahead = k_tile + p.stages - 1; ahead < k_tiles.end) {
         copy_stage<C>(p, tokens, tiles, ahead, input_stage(filling), weight_stage(filling));
@@ -170,43 +177,47 @@ __global__ void __launch_bounds__(kMaxThreads, C::kTokens <= 32 ? 2 : 1) tiled_k
         multiply_stage<C>(sums, decoders, input_stage(filling), weight_stage(filling));
     }
 
-    __syncthreads();
-    const SumTile tile(smem, rows);
+    const Output<2> output(problem, tokens, first_row, lane_rows.terms<Decoder>(dtype), dtype);
 #pragma unroll
-    for (int block = 0; block < C::kTokens / 8; ++block) {
-#pragma unroll
-      for (int strip = 0; strip < 2; ++strip)
-        tile.set_fragment(8 * block, 32 * warp + 16 * strip, sums[strip][block]);
-    }
-    tile.set_terms(threadIdx.x, pending.terms<Decoder>(problem.dtype));
-    __syncthreads();
-    if (p.split_k == 1) return tile.store(problem, tokens, first_row, p.input_scales, rows);
-    const int row = threadIdx.x % (rows / 4) * 4;
-    for (int token = threadIdx.x / (rows / 4); token < tokens.size() && first_row + row < weights.n;
-         token += 4) {
-      *reinterpret_cast<float4*>(partial_sums(p, blockIdx.y, tokens.begin + token, first_row + row)) =
-          *reinterpret_cast<const float4*>(tile.at(token, row));
+    for (int i = 0; i < 2 * C::kTokens / 8; ++i) {
+      const int strip = i % 2, block = i / 2;
+      const float (&fragment)[4] = sums[strip][block];
+      if (8 * block >= tokens.size()) break;
+      if (p.split_k == 1) {
+        output.store(strip, block, fragment, input_scales<C>(p, tokens, block));
+      } else {
+        partial_sums<C>(p, blockIdx.y, strip, block) = {fragment[0], fragment[1], fragment[2], fragment[3]};
+      }
     }
   }
 }
 
-// A thread finishes four outputs of one token.
+// A CTA finishes 8 tokens of one tile.
 template <class C>
-__global__ void __launch_bounds__(kSumThreads) add_parts_kernel(const Params p) {
+__global__ void __launch_bounds__(kMaxThreads) add_parts_kernel(const Params p) {
   if constexpr (C::kRunsHere) {
-    const int row = 4 * (blockIdx.x * kSumThreads + threadIdx.x), token = blockIdx.y;
+    const Problem& problem = p.problem;
     ptx::griddepcontrol_wait();
     ptx::griddepcontrol_launch_dependents();
-    if (row >= p.problem.weights.n) return;
-    RowTerms terms[4];
+    const TileIndex index = p.order[blockIdx.x];
+    const auto [tokens, expert] = find_token_tile(problem, index.token, C::kTokens);
+    const int first_row = index.row * blockDim.x + threadIdx.x / 32 * kGroupRows, block = blockIdx.y;
+    if (8 * block >= tokens.size()) return;
+    const RowTerms terms =
+        PendingRow(problem, expert, first_row + threadIdx.x % 32).terms<typename C::Decoder>(problem.dtype);
+    const Output<2> output(problem, tokens, first_row, terms, problem.dtype);
+    float total[2][4] = {};
+#pragma unroll 2
+    for (int part = 0; part < p.split_k; ++part) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      terms[i] = PendingRow(p.problem, 0, row + i).terms<typename C::Decoder>(p.problem.dtype);
-    float4 total{};
-#pragma unroll 4
-    for (int part = 0; part < p.split_k; ++part)
-      total += *reinterpret_cast<const float4*>(partial_sums(p, part, token, row));
-    store_quad(p.problem, token, row, total, terms, p.input_scales ? p.input_scales[token] : 1);
+      for (int strip = 0; strip < 2; ++strip) {
+        const float4 sums = partial_sums<C>(p, part, strip, block);
+        total[strip][0] += sums.x, total[strip][1] += sums.y, total[strip][2] += sums.z,
+            total[strip][3] += sums.w;
+      }
+    }
+    const float2 scales = input_scales<C>(p, tokens, block);
+    output.store(0, block, total[0], scales), output.store(1, block, total[1], scales);
   }
 }
 
@@ -219,32 +230,36 @@ void launch_tiled(const Call& call, const Params& p) {
                    .overlap = call.overlap(),
                    .stream = call.stream};
   select<32, 64, 128>(plan.tokens, [&](auto tokens) {
-    launch<tiled_kernel<Config<kDtype, kFormat, kFp8, tokens()>>>(how, p);
+    using C = Config<kDtype, kFormat, kFp8, tokens()>;
+    launch<tiled_kernel<C>>(how, p);
+    if (plan.split_k == 1) return;
+    launch<add_parts_kernel<C>>({.grid = dim3(how.grid.x, plan.tokens / 8),
+                                 .threads = how.threads,
+                                 .overlap = how.overlap,
+                                 .stream = how.stream},
+                                p);
   });
-  if (plan.split_k == 1) return;
-  const dim3 grid(ceil_div(p.problem.weights.n, 4 * kSumThreads), p.problem.m);
-  launch<add_parts_kernel<Config<kDtype, kFormat, kFp8, 32>>>(
-      {.grid = grid, .threads = kSumThreads, .overlap = call.overlap(), .stream = call.stream}, p);
 }
 
 }  // namespace
 
 void run_tiled(const Call& call) {
-  const auto& [card, plan, problem, scratch, stream] = call;
+  const Plan& plan = call.plan;
+  const Problem& problem = call.problem;
   const bool fp8 = plan.kernel == Kernel::kTiledFp8;
   const Input input = prepare_input(call);
-  const Params p{
-      .problem = problem,
-      .input = input.bytes,
-      .input_stride = input.stride_bytes,
-      .input_bytes = input.row_bytes,
-      .input_scales = input.scales,
-      .partial_sums = reinterpret_cast<float*>(
-          static_cast<uint8_t*>(scratch) + (fp8 ? fp8_input_bytes(problem.m, problem.weights.k_tiles) : 0)),
-      .order = {ceil_div(problem.weights.n, plan.rows),
-                count_token_tiles(problem.m, problem.experts, plan.tokens), 8},
-      .stages = plan.stages,
-      .split_k = plan.split_k};
+  const Params p{.problem = problem,
+                 .input = input.bytes,
+                 .input_stride = input.stride_bytes,
+                 .input_bytes = input.row_bytes,
+                 .input_scales = input.scales,
+                 .partial_sums = reinterpret_cast<float4*>(
+                     static_cast<uint8_t*>(call.scratch) +
+                     (fp8 ? fp8_input_bytes(problem.m, problem.weights.k_tiles) : 0)),
+                 .order = {ceil_div(problem.weights.n, plan.rows),
+                           count_token_tiles(problem.m, problem.experts, plan.tokens), 8},
+                 .stages = plan.stages,
+                 .split_k = plan.split_k};
   select_format(problem.weights.format, [&](auto format) {
     // With E4M3 input the dtype matters to the epilogue alone, which reads it at run time.
     if (fp8) return launch_tiled<Dtype::kFp16, format(), true>(call, p);

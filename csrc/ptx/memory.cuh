@@ -10,6 +10,9 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// Keeps the compiler from moving the computation of a value down to its use.
+__device__ __forceinline__ void pin(uint32_t& value) { asm volatile("" : "+r"(value)); }
+
 // For data that is read once, so that it does not push reused data out of L1. Not `.nc`: ptxas may move
 // such a load above griddepcontrol.wait.
 __device__ __forceinline__ uint4 ld_global_streaming_v4(const void* address) {
@@ -43,14 +46,44 @@ __device__ __forceinline__ uint4 ld_shared_v4(uint32_t address) {
   return v;
 }
 
+// Zeros unless `valid`.
+__device__ __forceinline__ uint4 ld_shared_v4(uint32_t address, bool valid) {
+  uint4 v{};
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.shared.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+               : "r"(address), "r"(int(valid)));
+  return v;
+}
+
 __device__ __forceinline__ uint2 ld_shared_v2(uint32_t address) {
   uint2 v;
   asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address));
   return v;
 }
 
-__device__ __forceinline__ void st_shared(uint32_t address, float value) {
-  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(value) : "memory");
+__device__ __forceinline__ void st_shared_v4(uint32_t address, float4 v) {
+  asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v.x), "f"(v.y), "f"(v.z),
+               "f"(v.w)
+               : "memory");
+}
+
+// Stores the first `count` of four 16-bit values; all at once if `wide` and `count` is positive.
+__device__ __forceinline__ void st_global_up_to_4x16(void* address, uint2 values, int count, bool wide) {
+  asm volatile(
+      "{ .reg .pred w, p; .reg .b16 a, b, c, d; setp.ne.b32 w, %4, 0; mov.b32 {a, b}, %1; mov.b32 {c, d}, %2;"
+      " setp.gt.and.s32 p, %3, 0, w; @p st.global.v2.b32 [%0], {%1, %2};"
+      " setp.gt.and.s32 p, %3, 0, !w; @p st.global.b16 [%0], a;"
+      " setp.gt.and.s32 p, %3, 1, !w; @p st.global.b16 [%0 + 2], b;"
+      " setp.gt.and.s32 p, %3, 2, !w; @p st.global.b16 [%0 + 4], c;"
+      " setp.gt.and.s32 p, %3, 3, !w; @p st.global.b16 [%0 + 6], d; }" ::"l"(address),
+      "r"(values.x), "r"(values.y), "r"(count), "r"(int(wide)));
+}
+
+// Transposes an 8 x 8 matrix of 16-bit values held as an MMA fragment.
+__device__ __forceinline__ uint32_t movmatrix_trans(uint32_t pair) {
+  uint32_t result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
 }
 
 __device__ __forceinline__ uint4 ldmatrix_x4(uint32_t row_address) {
@@ -92,6 +125,13 @@ __device__ __forceinline__ void cp_async_wait_group() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 #endif
+}
+
+// For a count from 0 to 2 that is known only at run time.
+__device__ __forceinline__ void cp_async_wait_pending(int pending) {
+  cp_async_wait_group<2>();
+  if (pending <= 1) cp_async_wait_group<1>();
+  if (pending <= 0) cp_async_wait_group<0>();
 }
 
 // A hint, from sm_90 on. L2 is where all writes meet, so this is safe before griddepcontrol.wait even if

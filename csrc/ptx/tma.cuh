@@ -28,6 +28,15 @@ __device__ __forceinline__ void tma_load_2d(uint32_t destination, const CUtensor
       : "memory");
 }
 
+__device__ __forceinline__ void tma_load_3d(uint32_t destination, const CUtensorMap* map, int x, int y, int z,
+                                            uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], "
+      "[%5];" ::"r"(destination),
+      "l"(map), "r"(x), "r"(y), "r"(z), "r"(barrier)
+      : "memory");
+}
+
 // Writes to, and signals, the same offsets in every CTA whose rank is a bit of `ctas`.
 __device__ __forceinline__ void tma_load_2d_multicast(uint32_t destination, const CUtensorMap* map, int x,
                                                       int y, uint32_t barrier, uint16_t ctas) {

@@ -26,16 +26,17 @@ __device__ __forceinline__ void pin(float (&d)[kBlocks][4]) {
 }
 
 // Keeps the compiler from sinking the computation of operands below a fence.
-__device__ __forceinline__ void pin(uint4 (&a)[4]) {
-#pragma unroll
-  for (uint4& f : a) asm volatile("" : "+r"(f.x), "+r"(f.y), "+r"(f.z), "+r"(f.w)::"memory");
+__device__ __forceinline__ void pin(uint4& a) {
+  asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");
 }
 
-// Describes K-major rows of 128 bytes under the 128-byte swizzle, starting at `address`.
-constexpr uint64_t wgmma_descriptor(uint32_t address) {
-  constexpr uint64_t kUnusedLeadingOffset = 1, kBytesPer8Rows = 1024, kSwizzle128 = 1;
-  return (address & 0x3FFFF) >> 4 | kUnusedLeadingOffset << 16 | kBytesPer8Rows >> 4 << 32 |
-         kSwizzle128 << 62;
+// A descriptor's address field, which counts 16 bytes.
+constexpr uint32_t wgmma_start(uint32_t address) { return (address & 0x3FFFF) >> 4; }
+
+// Describes K-major rows of 128 bytes under the 128-byte swizzle, which leaves the leading offset unused.
+constexpr uint64_t wgmma_descriptor(uint32_t start) {
+  constexpr uint64_t kBytesPer8Rows = 1024, kSwizzle128 = 1;
+  return start | kBytesPer8Rows >> 4 << 32 | kSwizzle128 << 62;
 }
 
 enum class Operand { kBf16, kFp16, kE4m3 };

@@ -94,6 +94,7 @@ Input prepare_input(const Call& call) {
   auto* scales = reinterpret_cast<float*>(rounded + fp8_scales_offset(problem.m, k_tiles));
   const int threads = std::min(kMaxThreads, round_up(k_tiles * (kTileK / 16) / kHeld, 32));
   select_dtype(problem.dtype, [&](auto dtype) {
+    raise_smem_limit<fp8_input_kernel<dtype()>>();
     launch<fp8_input_kernel<dtype()>>(
         {.grid = dim3(problem.m), .threads = threads, .overlap = call.overlap(), .stream = call.stream},
         problem, rounded, scales);

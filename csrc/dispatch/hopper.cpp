@@ -1,0 +1,180 @@
+// The plans of Hopper's own kernels.
+#include "dispatch/costs.h"
+#include "dispatch/families.h"
+
+namespace tcgen {
+namespace {
+
+constexpr int kMaxStages = 24;
+
+// The most stages, in whole `unit`s and up to about `useful`, for which bytes(stages) fits.
+int fit_stages(int unit, int useful, int limit, auto bytes) {
+  int stages = std::min(round_up(useful, unit), kMaxStages / unit * unit);
+  while (stages > 0 && bytes(stages) > limit) stages -= unit;
+  return stages;
+}
+
+float stream_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan) {
+  constexpr float kTailUs = 0.3;
+  constexpr float kGapUs = 1.3;
+  constexpr float kSplitUs = 0.2;
+  constexpr float kFinishUsPerBlock = 0.1;
+  constexpr float kStepClocks = 380;
+  constexpr float kStepClocksPerBlock = 90;
+  constexpr float kLoneWarp = 1.5;
+  constexpr float kFourWarps = 0.9;
+  constexpr float kSmBytesPerClock = 45;
+  constexpr float kRingLatencyClocks = 2000;
+  constexpr float kCrowdedUs = 0.4;
+  constexpr float kLargeClusterShare = 1.2;
+  const int groups = plan.rows / kGroupRows, blocks = plan.tokens / 8,
+            k_tiles = ceil_div(shape.k_tiles(), plan.split_k);
+  const float ctas = ceil_div(shape.n, plan.rows) * load.token_tiles(plan.tokens) * plan.split_k;
+  // Clusters of more than two are often placed two deep while other SMs stay empty.
+  const float per_sm =
+      ceil_ratio(ctas, card.cluster_sms[plan.split_k - 1]) * (plan.split_k > 2 ? kLargeClusterShare : 1);
+  const float resident = std::min(per_sm, 2.0f), depth = ceil_ratio(resident * groups * plan.ways, 4);
+  const float step = (kStepClocks + kStepClocksPerBlock * blocks) *
+                     std::max(depth * (depth > 2 ? kFourWarps : 1), kLoneWarp);
+  const float multiplying = ceil_div(k_tiles, plan.ways) * step;
+  const int bytes =
+      weight_stage_bytes(shape.format, plan.rows) + stream_box_tokens(shape.m, plan.tokens) * kTileK * 2;
+  const int held = plan.stages * stream_stage_tiles(plan.rows, plan.ways);
+  const float loading =
+      std::max(resident * k_tiles * bytes / kSmBytesPerClock, kRingLatencyClocks * (k_tiles - held) / held);
+  const float cta_us = overlapped(multiplying, loading) / card.clock_mhz + kGapUs +
+                       kFinishUsPerBlock * blocks + kSplitUs * std::log2(plan.split_k);
+  return kTailUs + overlapped(per_sm / resident * cta_us, load.memory_us) + (per_sm > 1) * kCrowdedUs;
+}
+
+float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan,
+                         bool persistent, bool sharing) {
+  constexpr float kStartUs = 1.3;
+  constexpr float kSharingGainUs = 0.5;
+  constexpr float kClocksPerToken = 2.0;
+  constexpr float kDecode16Clocks = 140;
+  constexpr float kDecode8Clocks = 170;
+  constexpr float kLoneClocksPerToken = 1.2;
+  constexpr float kLone16Clocks = 300;
+  constexpr float kLone8Clocks = 340;
+  constexpr float kMoreWarpgroupsGain = 20;
+  constexpr float kWaysClocks = 5;
+  constexpr float kIdleSmGain = 0.2;
+  constexpr float kInflowBytesPerClock = 55;
+  constexpr float kMulticastGain = 0.3;
+  constexpr float kMulticastUs = 0.2;
+  constexpr float kStageLatencyClocks = 1200;
+  constexpr float kStoreClocks = 500;
+  constexpr float kStoreClocksPerToken = 3;
+  constexpr float kInboxClocks = 800;
+  constexpr float kInboxClocksPerToken = 6;
+  constexpr float kRemoteClocks = 300;
+  constexpr float kRemoteClocksPerToken = 10;
+  constexpr float kRestartClocks = 1500;
+  constexpr float kPaddedMemory = 1.0;
+  const bool fp8 = plan.kernel == Kernel::kWgmmaFp8;
+  const int cluster = plan.split_k * plan.multicast, slots = card.cluster_sms[cluster - 1] / cluster;
+  const float tiles = ceil_div(shape.n, plan.rows * plan.multicast) * load.token_tiles(plan.tokens);
+  const float waves = ceil_ratio(tiles, slots), resident = sharing ? std::min(waves, 2.0f) : 1;
+  const float tokens = plan.tokens, warpgroups = plan.rows / 64 * plan.ways * resident;
+
+  // The card runs at its power limit, where decoding adds to the tensor cores' time and idle SMs give some
+  // back.
+  const float idle = 1 - tiles * cluster / (waves * card.sms);
+  const float decode = (fp8 ? kDecode8Clocks : kDecode16Clocks) -
+                       kMoreWarpgroupsGain * std::log2(warpgroups) + kWaysClocks * (plan.ways - 1);
+  const float working = warpgroups * (kClocksPerToken * tokens + decode) * (1 - kIdleSmGain * idle);
+  const float waiting = kLoneClocksPerToken * tokens + (fp8 ? kLone8Clocks : kLone16Clocks);
+  const float bytes = tokens * 128 * (1 - kMulticastGain * (plan.multicast - 1)) +
+                      weight_stage_bytes(shape.format, plan.rows) / (fp8 ? 1 : 2);
+  const float loading = plan.ways * std::max(resident * bytes / kInflowBytesPerClock,
+                                             kStageLatencyClocks / (plan.stages - plan.ways));
+  const int batches = ceil_div(ceil_div(shape.k_tiles(), plan.split_k), plan.ways) * (fp8 ? 1 : 2);
+  const float loop = batches * overlapped(std::max(working, waiting), loading);
+
+  const float width = tokens * warpgroups, remote = 1 - 1.0f / plan.split_k;
+  const float finish = persistent ? kStoreClocks + kStoreClocksPerToken * width
+                                  : kInboxClocks + kInboxClocksPerToken * width +
+                                        remote * (kRemoteClocks + kRemoteClocksPerToken * width);
+  const float rounds = waves / resident, restarts = persistent ? 0 : rounds - 1;
+  const float busy_us = (rounds * loop + (rounds - 1) * finish + restarts * kRestartClocks) / card.clock_mhz;
+  return kStartUs - sharing * kSharingGainUs + kMulticastUs * (plan.multicast - 1) + fp8 * load.rounding_us +
+         overlapped(busy_us, kPaddedMemory * load.memory_us) + finish / card.clock_mhz;
+}
+
+}  // namespace
+
+void offer_stream(const Card& card, const Shape& shape, const Offer& offer) {
+  const Load load(card, shape);
+  const int tokens = round_up(int(ceil_ratio(load.rows_each, ceil_ratio(load.rows_each, 32))), 8);
+  if (load.rows_each > 64 || shape.k % 64 || !fits_grid_y(shape, tokens)) return;
+  for (int groups = 1; groups <= kStreamMaxWarps; ++groups) {
+    for (const int split : {1, 2, 4, 8}) {
+      if (split > shape.k_tiles() || !card.cluster_sms[split - 1]) break;
+      Plan plan{.kernel = Kernel::kStream,
+                .rows = groups * kGroupRows,
+                .tokens = tokens,
+                .split_k = split,
+                .ways = kStreamMaxWarps / groups};
+      const int stage_tiles = stream_stage_tiles(plan.rows, plan.ways);
+      plan.stages =
+          fit_stages(plan.ways / stage_tiles, ceil_div(shape.k_tiles(), split * stage_tiles),
+                     half_of_smem(card.smem_bytes), [&](int stages) {
+                       return StreamSmem(shape.format, plan.rows, stream_box_tokens(shape.m, tokens),
+                                         plan.ways, split, stages)
+                           .total;
+                     });
+      if (!plan.stages) continue;
+      plan.microseconds = stream_microseconds(card, shape, load, plan);
+      offer(plan);
+    }
+  }
+}
+
+void offer_wgmma(const Card& card, const Shape& shape, bool fp8, const Offer& offer) {
+  const Load load(card, shape);
+  const int batches_per_tile = fp8 ? 1 : 2;
+  // An E4M3 GEMM starts beside the rounding kernel, so it leaves that some room.
+  const int smem_limit = card.smem_bytes - (fp8 ? 4608 : 0);
+  const auto offer_stages = [&](Plan plan, bool sharing) {
+    const bool persistent = wgmma_is_persistent(plan.ways * plan.split_k, shape.n, shape.experts);
+    const int unit = plan.ways > 1 ? plan.ways * batches_per_tile : 1;
+    plan.stages =
+        fit_stages(unit, kMaxStages, sharing ? half_of_smem(card.smem_bytes) : smem_limit, [&](int stages) {
+          return WgmmaSmem(shape.format, fp8, plan.rows, plan.tokens, plan.ways, plan.split_k, stages,
+                           persistent)
+              .total;
+        });
+    // A way reads its next stage before it frees the last.
+    if (plan.stages < std::max(3, 2 * plan.ways)) return;
+    plan.microseconds = wgmma_microseconds(card, shape, load, plan, persistent, sharing);
+    offer(plan);
+  };
+
+  for (int tokens = 64; tokens <= 256 && (tokens == 64 || tokens - 32 < load.rows_each); tokens += 32) {
+    const int most = wgmma_max_warpgroups(fp8, tokens);
+    for (int rows = 64; rows <= 64 * most; rows += 64) {
+      const float tiles = ceil_div(shape.n, rows) * load.token_tiles(tokens);
+      for (int ways = 1; ways <= 3 && rows / 64 * ways <= most; ++ways) {
+        for (int split = 1; split <= kMaxCluster && split * ways <= shape.k_tiles(); ++split) {
+          if (split > 1 && tiles * split > 4 * card.sms) break;
+          for (int multicast = 1; multicast <= (split == 1 && ways == 1 && tokens >= 128 ? 2 : 1);
+               ++multicast) {
+            if (!card.cluster_sms[split * multicast - 1]) continue;
+            const Plan plan{.kernel = fp8 ? Kernel::kWgmmaFp8 : Kernel::kWgmma,
+                            .rows = rows,
+                            .tokens = tokens,
+                            .split_k = split,
+                            .multicast = multicast,
+                            .scratch_bytes = fp8 ? fp8_input_bytes(shape.m, shape.k_tiles()) : 0,
+                            .ways = ways};
+            offer_stages(plan, false);
+            if (!fp8 && tokens == kWgmmaSharingTokens && rows * ways <= 128) offer_stages(plan, true);
+          }
+        }
+      }
+    }
+  }
+}
+
+}  // namespace tcgen
