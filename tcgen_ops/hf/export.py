@@ -18,6 +18,7 @@ from tcgen_ops.formats import Format, get_format
 from tcgen_ops.hf import models
 from tcgen_ops.hf.names import check_dense
 from tcgen_ops.hf.plan import Plan
+from tcgen_ops.hf.running import load_tokenizer
 from tcgen_ops.nn.packed import check_activation_bits
 from tcgen_ops.quantize import Calibrated, Matrix, Method, methods
 from tcgen_ops.quantize.calibration import journal
@@ -69,6 +70,9 @@ def quantize_checkpoint(
         model = models.from_config(models.read_config(folder, trust_remote_code)[0], "meta", trust_remote_code)
         plan = Plan.for_files(model, get_model_conversion_mapping(model), files, format, ignore, quantize_head)
         check_dense(plan.names, folder)
+
+        if isinstance(method, Calibrated) and method.text is not None and method.tokenizer is None:
+            method = replace(method, tokenizer=load_tokenizer(folder, trust_remote_code))
 
         shards = writer.ShardWriter(staged, shard_bytes)
         matrices = plan.selection.matrices

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import tcgen_ops
 from tcgen_ops import Calibrated, formats, quantize_model
@@ -203,12 +204,21 @@ def test_the_command_calibrates_by_default_and_writes_input_scales(source, tmp_p
 
 def test_compressed_tensors_reads_the_same_model(source, tmp_path):
     pytest.importorskip("compressed_tensors")
-    from transformers import AutoModelForCausalLM
-
     tcgen_ops.quantize_checkpoint(source, tmp_path / "out", activation_bits=16, method=quick())
     ours = tcgen_ops.from_pretrained(tmp_path / "out", dtype=torch.float32)
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path / "out", dtype=torch.bfloat16)
     assert distance(logits(theirs), logits(ours)) < 2e-2
+
+
+def test_every_way_in_gives_the_same_model(source, tmp_path, device):
+    tcgen_ops.quantize_checkpoint(source, tmp_path / "out", method=quick(), device=device)
+    expected = logits(tcgen_ops.from_pretrained(tmp_path / "out", device_map=device))
+    config = tcgen_ops.FP4Config(method=quick())
+    while_loading = AutoModelForCausalLM.from_pretrained(source, quantization_config=config, device_map=device)
+    in_place = quantize_model(AutoModelForCausalLM.from_pretrained(source, device_map=device), method=quick())
+    assert torch.equal(logits(while_loading), expected) and torch.equal(logits(in_place), expected)
+    in_place.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(all_tensors(tmp_path / "saved"), all_tensors(tmp_path / "out"))
 
 
 def test_the_text_changes_the_result():

@@ -21,6 +21,14 @@ class CannotRun(ValueError):
         super().__init__(f"cannot calibrate: {why}. Use --method search, which reads only the weights")
 
 
+@contextmanager
+def as_cannot_run(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Model code may raise anything.
+        raise CannotRun(f"{what} ({type(error).__name__}: {error})") from error
+
+
 class Stop(Exception):
     """Raised from within a model, to skip the rest of its forward pass."""
 
@@ -164,7 +172,7 @@ class BlockModel:
     def check(self, ids: Tensor) -> None:
         """Raise `CannotRun` unless running the blocks apart gives the model's own logits for `ids`."""
         outputs: list[Any] = []
-        try:
+        with as_cannot_run(f"the model does not run on {self.device}"):
             with ExitStack() as stack:
                 for block in self.blocks:
                     stack.enter_context(block.register_forward_hook(lambda _, __, output: outputs.append(output)))
@@ -176,10 +184,6 @@ class BlockModel:
                 for index, call in enumerate(calls):
                     hidden = call(self.working_copy(index), hidden)
                 logits = self.leave(ids, hidden)
-        except torch.OutOfMemoryError:
-            raise CannotRun(f"one block in float32 does not fit on {self.device}") from None
-        except Exception as error:  # Model code may raise anything.
-            raise CannotRun(f"the model does not run on text here ({type(error).__name__}: {error})") from error
         if not expected.isfinite().all():
             raise CannotRun("the model's logits are not finite")
         if len(outputs) != len(calls) or (logits - expected).norm() > 1e-2 * expected.norm():

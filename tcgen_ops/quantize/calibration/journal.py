@@ -30,6 +30,9 @@ class Journal:
     def __init__(self, folder: Path | None, key: str = "") -> None:
         self._folder, self._key = folder, key
 
+    def is_begun(self) -> bool:
+        return self._folder is not None and any(self._folder.glob(self._path("*").name))
+
     def read(self, name: str) -> Any:
         if self._folder is None or not self._path(name).exists():
             return None
@@ -40,14 +43,16 @@ class Journal:
             return
         self._folder.mkdir(parents=True, exist_ok=True)
         unfinished = self._path("unfinished")
-        with unfinished.open("wb") as file:
-            try:
+        try:
+            with unfinished.open("wb") as file:
                 torch.save(step, file)
-            except RuntimeError as error:  # torch hides the OSError of a full disk behind one.
-                raise OSError(f"could not write {unfinished}: {error.__context__ or error}") from error
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(self._path(name))
+                file.flush()
+                os.fsync(file.fileno())
+            unfinished.replace(self._path(name))
+        except (OSError, RuntimeError) as error:  # torch hides a full disk behind a RuntimeError.
+            raise OSError(f"could not write to {self._folder}: {error.__context__ or error}") from error
+        finally:
+            unfinished.unlink(missing_ok=True)
 
     def step(self, name: str, compute: Callable[[], Step]) -> Step:
         if (step := self.read(name)) is None:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,12 +14,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from tcgen_ops.quantize.calibration import sampling, text
-from tcgen_ops.quantize.calibration.blocks import BlockModel, CannotRun, find_blocks, repeatable
+from tcgen_ops.quantize.calibration.blocks import BlockModel, CannotRun, as_cannot_run, find_blocks, repeatable
 from tcgen_ops.quantize.calibration.journal import Journal, fingerprint
 from tcgen_ops.quantize.calibration.pipeline import Pipeline
 from tcgen_ops.quantize.calibration.text import Text
 from tcgen_ops.quantize.job import Job, Result, shared_amax
 from tcgen_ops.quantize.search import search_scales
+from tcgen_ops.quantize.selection import Matrix
 
 logger = logging.getLogger(__name__)
 
@@ -62,13 +64,14 @@ class Calibrated:
         tokenizer = self.tokenizer or _find_tokenizer(job.folder or str(job.model.name_or_path))
         given = self._given_windows(job.model, tokenizer, length, count // 2)
 
-        device = torch.device(self.device or job.read(matrices[0]).device)
         source = _load(job, 2 * count * length * 4)
-        for group in job.groups:
-            shared_amax(group, [matrix.view(source.get_parameter(matrix.key)).detach() for matrix in group])
+        homes = _checked_devices(job)
+        device = torch.device(self.device or homes[matrices[0]])
         folder = None if self.resume_folder is None else Path(self.resume_folder)
         settings = job.format.name, job.groups, count, self.seed, source.config.to_json_string()
         journal = Journal(folder, fingerprint(source, given, *settings) if folder else "")
+        if self.progress and journal.is_begun():
+            tqdm.write(f"Resuming the calibration kept in {folder}", sys.stderr)
         generator = torch.Generator().manual_seed(self.seed)
         with repeatable(device):
             model = BlockModel(source, blocks, device)
@@ -86,7 +89,7 @@ class Calibrated:
         left = set(matrices)
         for result in pipeline.run(torch.cat([given, sampled])[order], self.seed, journal):
             left -= result.weights.keys()
-            yield result
+            yield replace(result, weights={m: weight.to(homes[m]) for m, weight in result.weights.items()})
         if groups := [group for group in job.groups if group[0] in left]:
             logger.warning("%d matrices get the scale search alone, such as %s", len(left), groups[0][0].name)
             yield from search_scales(replace(job, groups=groups))
@@ -113,7 +116,7 @@ class Calibrated:
         # CPUs are slow in 16 bits.
         dtype = torch.float32 if model.device.type == "cpu" else None
         with tqdm(total=count * length, desc="Sampling text", unit=" tokens", disable=not self.progress) as bar:
-            with model.whole(dtype, resident=model.fits(dtype)) as whole:
+            with as_cannot_run("sampling text failed"), model.whole(dtype, resident=model.fits(dtype)) as whole:
                 sampled = sampling.sample(whole, count, length, vocabulary, lead, generator, bar.update)
             bar.update(count * length - bar.n)
         return sampled
@@ -126,6 +129,16 @@ def _check_language_model(model: Any, blocks: str | None) -> str:
     if blocks is None:
         raise CannotRun(f"nothing to quantize lies in a list of blocks of {type(model).__name__}")
     return blocks
+
+
+def _checked_devices(job: Job) -> dict[Matrix, torch.device]:
+    """Where each matrix's result belongs. Raises for NaN or inf now, rather than after minutes of work."""
+    devices = {}
+    for group in job.groups:
+        weights = [job.read(matrix) for matrix in group]
+        shared_amax(group, weights)
+        devices |= {matrix: weight.device for matrix, weight in zip(group, weights, strict=True)}
+    return devices
 
 
 def _find_tokenizer(name: str | Path) -> Any:
