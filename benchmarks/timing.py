@@ -1,63 +1,14 @@
-"""How GPU kernels are timed: replays of CUDA graphs that cycle through more weights than L2 holds."""
+"""How the benchmarks time things: kernels as `tcgen doctor --full` does, and eager calls on the host."""
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Sequence
 
 import torch
 
-CYCLED_BYTES = 260e6
-Call = Callable[[], object]
+from tcgen_ops.ops.timing import CYCLED_BYTES, Call, Replay, copies_for, microseconds
 
-
-def copies_for(weight_bytes: float) -> int:
-    return max(2, int(CYCLED_BYTES // weight_bytes) + 1)
-
-
-@cache
-def _capture_place() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
-    """A stream to capture on, and a graph that keeps one memory pool alive for all others."""
-    stream, owner = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(owner, stream=stream):
-        torch.zeros(1, device="cuda")
-    return stream, owner
-
-
-class Replay:
-    """A graph of `calls`, each on its own weights, repeated until launching it no longer matters."""
-
-    def __init__(self, calls: Sequence[Call], at_least: int = 12) -> None:
-        self.calls = list(calls) * -(-at_least // len(calls))  # the graph does not keep their weights alive
-        self.graph = torch.cuda.CUDAGraph()
-        stream, pool_owner = _capture_place()
-        stream.wait_stream(torch.cuda.current_stream())
-        # torch.cuda.graph would collect garbage and empty the cache each time, which dwarfs a sweep.
-        with torch.cuda.stream(stream):
-            calls[0]()
-            self.graph.capture_begin(pool_owner.pool())
-            for call in self.calls:
-                call()
-            self.graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-
-
-def microseconds(replays: Sequence[Replay], rounds: int = 7) -> list[float]:
-    """The median time per call of each. They take turns, so that heat and power limits hit all alike."""
-    spans: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in replays]
-    for _ in range(rounds):
-        for replay, own in zip(replays, spans, strict=True):
-            start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-            replay.graph.replay()  # keeps the card busy while the timed one is queued
-            start.record()
-            replay.graph.replay()
-            end.record()
-            own.append((start, end))
-    torch.cuda.synchronize()
-    return [
-        1e3 * statistics.median(start.elapsed_time(end) for start, end in own) / len(replay.calls)
-        for replay, own in zip(replays, spans, strict=True)
-    ]
+__all__ = ["CYCLED_BYTES", "Call", "Replay", "copies_for", "host_microseconds", "microseconds"]
 
 
 def host_microseconds(calls: Sequence[Call], rounds: int = 15, repeats: int = 100) -> list[float]:

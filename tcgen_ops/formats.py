@@ -249,3 +249,21 @@ def simulate_fp8_weight(weight: QuantizedWeight) -> Tensor:
     shift = torch.exp2(6.0 - torch.frexp(scales.amax(1, keepdim=True)).exponent.double())
     rounded = (_round_to_e4m3(codes * (scales * shift).float()[..., None]).flatten(1) / shift).float()
     return _apply_tensor_scale(rounded, weight.tensor_scale, weight.divides)[:, : weight.in_features]
+
+
+def simulate_fp4_input(x: Tensor, format: str | Format) -> Tensor:
+    """`x` as the FP4 x FP4 kernels see it, in float32: NVFP4 has one tensor scale per row.
+
+    A row that holds NaN or inf becomes all NaN.
+    """
+    format = get_format(format)
+    blocks = split_blocks(x.reshape(-1, x.shape[-1]), format)
+    finite = blocks.isfinite().flatten(1).all(1, keepdim=True)
+    blocks = blocks.where(finite[..., None], 0)
+    block_amax = blocks.abs().amax(-1)
+    global_scale = global_scale_for(block_amax.amax(1, keepdim=True)) if format.has_tensor_scale else None
+    scales = decode_scales(absmax_scales(block_amax, format, global_scale), format)
+    gain = torch.ones_like(scales[:, :1]) if global_scale is None else global_scale
+    # Weights are divided by their step. Inputs are rounded on every call, so they get the cheaper product.
+    values = decode_e2m1(encode_e2m1(blocks * (gain / scales)[..., None])) * scales[..., None]
+    return (values.flatten(1) / gain).where(finite, torch.nan)[:, : x.shape[-1]].reshape(x.shape)

@@ -8,7 +8,7 @@
 
 namespace tcgen::bindings {
 
-const Card& card_of([[maybe_unused]] int device) {
+static Card& probed_card([[maybe_unused]] int device) {
 #ifdef TCGEN_WITH_CUDA
   static std::array<std::pair<std::once_flag, Card>, 64> cards;
   auto& entry = cards.at(device);
@@ -22,21 +22,26 @@ const Card& card_of([[maybe_unused]] int device) {
 #endif
 }
 
+const Card& card_of(int device) { return probed_card(device); }
+
 namespace {
+
+void trust_fp4(int64_t device, bool trusts) { probed_card(device).trusts_fp4 = trusts; }
 
 // Both conversions list the fields in the order of `Card` in tcgen_ops/ops/plans.py.
 std::vector<int64_t> card(int64_t device) {
   const Card& c = card_of(device);
   std::vector<int64_t> facts{c.sm, c.code_sm, c.native, c.sms, c.smem_bytes, c.memory_gb_per_s, c.clock_mhz};
   facts.insert(facts.end(), c.cluster_sms.begin(), c.cluster_sms.end());
+  facts.push_back(c.trusts_fp4);
   return facts;
 }
 
 Card to_card(const std::vector<int64_t>& facts) {
-  require(facts.size() == 7 + kMaxCluster, "a card has ", 7 + kMaxCluster, " facts");
+  require(facts.size() == 8 + kMaxCluster, "a card has ", 8 + kMaxCluster, " facts");
   const std::vector<int> f(facts.begin(), facts.end());
-  Card card{f[0], f[1], f[2] != 0, f[3], f[4], f[5], f[6], {}};
-  std::copy(f.begin() + 7, f.end(), card.cluster_sms.begin());
+  Card card{f[0], f[1], f[2] != 0, f[3], f[4], f[5], f[6], {}, f.back() != 0};
+  std::copy(f.begin() + 7, f.end() - 1, card.cluster_sms.begin());
   return card;
 }
 
@@ -72,6 +77,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tcgen_ops, m) {
   m.def(
       "plans(int[] card, str format, ScalarType dtype, int activation_bits, int m, int n, int k, int "
       "experts) -> str");
+  m.def("trust_fp4(int device, bool trusts) -> ()");
   m.def("built_cards() -> str");
   m.def("cpu_instruction_set() -> str");
 }
@@ -79,6 +85,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tcgen_ops, m) {
 STABLE_TORCH_LIBRARY_IMPL(tcgen_ops, CompositeExplicitAutograd, m) {
   m.impl("card", TORCH_BOX(&card));
   m.impl("plans", TORCH_BOX(&plans));
+  m.impl("trust_fp4", TORCH_BOX(&trust_fp4));
   m.impl("built_cards", TORCH_BOX(&built_cards));
   m.impl("cpu_instruction_set", TORCH_BOX(&cpu_instruction_set));
 }

@@ -24,6 +24,7 @@ void candidates(const Card& card, const Shape& shape, const Offer& offer) {
     offer_wgmma(card, shape, false, offer);
     if (may_round) offer_wgmma(card, shape, true, offer);
   }
+  offer_fp4(card, shape, offer);
 }
 
 std::optional<Plan> choose(const Card& card, const Shape& shape) {

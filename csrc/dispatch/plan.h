@@ -23,6 +23,7 @@ struct Card {
   int clock_mhz;
   // How many SMs can be busy at once in clusters of 1, 2, ... CTAs, since a cluster cannot span GPCs.
   std::array<int, kMaxCluster> cluster_sms;
+  bool trusts_fp4;  // the FP4 x FP4 kernels passed their first-use check (tcgen_ops/ops/first_use.py)
 };
 
 struct Shape {
@@ -35,7 +36,7 @@ struct Shape {
   int k_tiles() const { return ceil_div(k, kTileK); }
 };
 
-enum class Kernel { kSkinny, kStream, kTiled, kTiledFp8, kWgmma, kWgmmaFp8 };
+enum class Kernel { kSkinny, kStream, kTiled, kTiledFp8, kWgmma, kWgmmaFp8, kTcgen05, kMmaFp4 };
 
 struct KernelInfo {
   const char* name;
@@ -43,7 +44,8 @@ struct KernelInfo {
 };
 
 inline constexpr KernelInfo kKernels[] = {
-    {"mma_skinny", 16}, {"mma_stream", 16}, {"mma", 16}, {"mma_fp8", 8}, {"wgmma", 16}, {"wgmma_fp8", 8},
+    {"mma_skinny", 16}, {"mma_stream", 16}, {"mma", 16},    {"mma_fp8", 8},
+    {"wgmma", 16},      {"wgmma_fp8", 8},   {"tcgen05", 4}, {"mma_fp4", 4},
 };
 
 constexpr const KernelInfo& info(Kernel kernel) { return kKernels[int(kernel)]; }

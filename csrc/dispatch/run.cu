@@ -42,6 +42,14 @@ void run_kernel(const Call& call) {
     case Kernel::kWgmmaFp8:
       return run_wgmma(call);
 #endif
+#if defined(TCGEN_WITH_SM100) || defined(TCGEN_WITH_SM110)
+    case Kernel::kTcgen05:
+      return run_tcgen05(call);
+#endif
+#ifdef TCGEN_WITH_SM120
+    case Kernel::kMmaFp4:
+      return run_mma_fp4(call);
+#endif
     default:
       throw std::logic_error("tcgen_ops: this build lacks the kernel of plan " + plan.name());
   }

@@ -22,6 +22,8 @@ void run_skinny(const Call& call);
 void run_tiled(const Call& call);
 void run_stream(const Call& call);
 void run_wgmma(const Call& call);
+void run_tcgen05(const Call& call);
+void run_mma_fp4(const Call& call);
 
 struct Input {
   const uint8_t* bytes;

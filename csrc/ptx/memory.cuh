@@ -61,6 +61,12 @@ __device__ __forceinline__ uint2 ld_shared_v2(uint32_t address) {
   return v;
 }
 
+__device__ __forceinline__ uint32_t ld_shared(uint32_t address) {
+  uint32_t v;
+  asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(address));
+  return v;
+}
+
 __device__ __forceinline__ void st_shared_v4(uint32_t address, float4 v) {
   asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(v.x), "f"(v.y), "f"(v.z),
                "f"(v.w)

@@ -22,6 +22,16 @@ __device__ __forceinline__ void bar_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Synchronises like bar_sync, and tells whether any thread's `vote` is true.
+__device__ __forceinline__ bool bar_red_or(int id, int threads, bool vote) {
+  uint32_t any;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(any)
+               : "r"(id), "r"(threads), "r"(int(vote))
+               : "memory");
+  return any;
+}
+
 // True in one lane of a converged warp.
 __device__ __forceinline__ bool elect_sync() {
   uint32_t elected;

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tcgen_ops.formats import Format, QuantizedWeight, get_format
 from tcgen_ops.nn.weight import dtype_after
-from tcgen_ops.ops import layout
+from tcgen_ops.ops import layout, prepare
 
 ACTIVATION_BITS = (4, 8, 16)
 # State dicts name the NVFP4 tensor scale as the dialect does that applies it in the same way.
@@ -69,6 +69,7 @@ class PackedModule(nn.Module):
         else:
             self.tiles, self.row_table = self._pack(weight)
         self._divides = weight.divides
+        prepare(self.tiles)
 
     def quantized_weight(self) -> QuantizedWeight:
         """A copy of the weights as files hold them."""
@@ -86,7 +87,9 @@ class PackedModule(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         self.weight_dtype = dtype_after(fn, self.tiles, self.weight_dtype)
-        return super()._apply(fn, recurse)
+        super()._apply(fn, recurse)
+        prepare(self.tiles)
+        return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         weight = self.quantized_weight()

@@ -3,7 +3,7 @@
 from tcgen_ops.ops.convert import dequantize, quantize
 from tcgen_ops.ops.grouped import grouped_linear
 from tcgen_ops.ops.matmul import linear, run_plan
-from tcgen_ops.ops.plans import Card, Plan, build_info, candidates, card, choose
+from tcgen_ops.ops.plans import Card, Plan, build_info, candidates, card, choose, prepare
 from tcgen_ops.ops.search import round_coupled, search, search_global_scale
 
 __all__ = [
@@ -16,6 +16,7 @@ __all__ = [
     "dequantize",
     "grouped_linear",
     "linear",
+    "prepare",
     "quantize",
     "round_coupled",
     "run_plan",

@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass, replace
 import torch
 
 from tcgen_ops.formats import Format, get_format
+from tcgen_ops.ops import first_use
 from tcgen_ops.ops.convert import NATIVE_DTYPES
 from tcgen_ops.ops.library import BUILT_CARDS, PATH, WITH_CUDA, native
 
@@ -21,6 +22,12 @@ class Card:
     memory_gb_per_s: int
     clock_mhz: int
     cluster_sms: tuple[int, ...]
+    trusts_fp4: bool = True
+
+    @property
+    def has_fp4(self) -> bool:
+        """Whether the build holds FP4 x FP4 kernels for this card."""
+        return self.native and self.sm >= 100
 
 
 @dataclass(frozen=True)
@@ -43,20 +50,34 @@ def build_info() -> dict[str, str | list[str]]:
 
 
 def card(device: torch.device | str | int = "cuda") -> Card:
+    """The first call for a Blackwell card waits for the verdict on its FP4 x FP4 kernels."""
     index = torch.device(device).index
-    sm, code_sm, is_native, sms, smem_bytes, memory, clock, *clusters = native.card(
-        torch.cuda.current_device() if index is None else index
-    )
-    return Card(sm, code_sm, bool(is_native), sms, smem_bytes, memory, clock, tuple(clusters))
+    index = torch.cuda.current_device() if index is None else index
+    sm, code_sm, is_native, sms, smem_bytes, memory, clock, *clusters, _ = native.card(index)
+    found = Card(sm, code_sm, bool(is_native), sms, smem_bytes, memory, clock, tuple(clusters))
+    return replace(found, trusts_fp4=first_use.settle(index).passed) if found.has_fp4 else found
+
+
+def prepare(tiles: torch.Tensor) -> None:
+    """Gets a card's first-use check over with when weights arrive on it, so that no forward pass has to wait."""
+    if tiles.is_cuda and WITH_CUDA and torch.cuda.is_initialized():
+        card(tiles.device)
 
 
 def candidates(
     card: Card, format: str | Format, dtype: torch.dtype, activation_bits: int, m: int, n: int, k: int, experts: int = 0
 ) -> list[Plan]:
     """Every plan that can run `[m, k] x [n, k]` on `card`, the chosen one first."""
-    *facts, clusters = astuple(card)
+    *facts, clusters, trusts_fp4 = astuple(card)
     lines = native.plans(
-        [*map(int, facts), *clusters], get_format(format).name, dtype, activation_bits, m, n, k, experts
+        list(map(int, [*facts, *clusters, trusts_fp4])),
+        get_format(format).name,
+        dtype,
+        activation_bits,
+        m,
+        n,
+        k,
+        experts,
     )
     fields = (line.split(",") for line in lines.splitlines())
     plans = [Plan(name, int(bits), int(scratch), float(time)) for name, bits, scratch, time in fields]
@@ -84,4 +105,6 @@ def choose(
         reason += f" ({rival.kernel}: {rival.microseconds:.1f} us)"
     if not where.native:
         reason += f"; sm_{where.sm} is not among the build's targets, so only weight-only kernels run"
+    elif not where.trusts_fp4:
+        reason += "; the FP4 x FP4 kernels did not pass their check on this card"
     return replace(best, reason=reason)

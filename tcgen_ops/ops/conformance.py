@@ -1,0 +1,163 @@
+"""Compares every FP4 x FP4 plan of a card with the reference. `first_use` runs `main` in a child process."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tcgen_ops.formats import FORMATS, QuantizedWeight, simulate_fp4_input
+from tcgen_ops.ops import first_use, fp4_speed, layout, plans
+from tcgen_ops.ops.matmul import run_plan
+
+
+@dataclass(frozen=True)
+class Case:
+    format: str
+    dtype: torch.dtype
+    m: int
+    n: int
+    k: int
+    experts: int = 0
+
+    def __str__(self) -> str:
+        experts = f" in {self.experts} experts" if self.experts else ""
+        return f"{self.format} {str(self.dtype).removeprefix('torch.')} {self.m}x{self.n}x{self.k}{experts}"
+
+
+# m, n, k and experts: one off the tiles, K shorter than a stage, K long enough to split, experts without rows.
+EDGE_SHAPES = ((17, 1, 1), (31, 33, 80), (129, 464, 464), (257, 129, 128), (40, 200, 2100), (300, 136, 400, 5))
+LARGE_SHAPES = ((64, 4096, 14336), (700, 6144, 4096), (4096, 4096, 4096), (33, 70000, 32), (70000, 40, 96))
+
+
+def cases(sms: int, full: bool) -> list[Case]:
+    """The quick ones reach every kernel, give each CTA several tiles, and split K."""
+    shapes = [(530, 128 * sms + 40, 600), (70, 130, 1100), *(EDGE_SHAPES + LARGE_SHAPES if full else EDGE_SHAPES[-1:])]
+    dtypes = (torch.bfloat16, torch.float16)
+    return [
+        Case(format, dtype, *shape)
+        for turn, (format, shape) in enumerate(product(FORMATS, shapes))
+        for dtype in (dtypes if full else [dtypes[turn % 2]])
+    ]
+
+
+def _random_weight(case: Case, generator: torch.Generator) -> QuantizedWeight:
+    """All codes, scales over some octaves, and a tensor scale for each row."""
+    format = FORMATS[case.format]
+    blocks = -(-case.k // format.block)
+
+    def draw(low: int, high: int, columns: int) -> Tensor:
+        shape = (case.n, columns)
+        return torch.randint(low, high, shape, generator=generator, dtype=torch.uint8, device=generator.device)
+
+    codes = draw(0, 256, blocks * format.block // 2)
+    if format.has_tensor_scale:
+        return QuantizedWeight(format, codes, draw(0x40, 0x7F, blocks), case.k, 40.0 * draw(100, 250, 1).flatten())
+    return QuantizedWeight(format, codes, draw(117, 123, blocks), case.k)
+
+
+class Reference:
+    """`x @ weight.T + bias`, give or take the output's own rounding and fp32 sums that round toward zero."""
+
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
+        x, weight, bias, limits = x.double(), weight.double(), bias.double(), torch.finfo(dtype)
+        self.expected = torch.addmm(bias, x, weight.T)
+        self.slack = torch.addmm(bias.abs(), x.abs(), weight.abs().T).mul_((x.shape[1] / 64 + 8) * 2.0**-23)
+        self.slack.add_(self.expected.abs().add_(limits.tiny), alpha=limits.eps / 2)
+
+    def error_of(self, out: Tensor) -> str | None:
+        wrong = ~torch.where(self.expected.isnan(), out.isnan(), (out - self.expected).abs_() <= self.slack)
+        if not wrong.any():
+            return None
+        row, column = wrong.nonzero()[0].tolist()
+        return (
+            f"{int(wrong.sum())} of {wrong.numel()} outputs are wrong, "
+            f"first [{row}, {column}]: {float(out[row, column]):.6g} for {float(self.expected[row, column]):.6g}"
+        )
+
+
+class Trial:
+    """The operands of one case on a device."""
+
+    def __init__(self, case: Case, device: torch.device, seed: int = 0) -> None:
+        self.case = case
+        generator = torch.Generator(device).manual_seed(seed)
+
+        def normal(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, device=device)
+
+        self.weights = [_random_weight(case, generator) for _ in range(case.experts or 1)]
+        self.tiles, self.rows = map(torch.stack, zip(*map(layout.pack, self.weights), strict=True))
+        self.bias = normal(len(self.weights), case.n).to(case.dtype)
+        x = normal(case.m, case.k) * normal(case.m, 1).clamp(-2, 2).exp() * normal(case.k).clamp(-2, 2).exp()
+        x[1], x[2, 0], x[3, -1], x[4, 0] = 0, 10000, torch.nan, torch.inf
+        self.x = x.to(case.dtype)
+        self.rounded = simulate_fp4_input(self.x, case.format)
+        # The first expert has one row, the second none, and the others ever more.
+        later = [1 + (case.m - 1) * expert**2 // (case.experts - 2) ** 2 for expert in range(1, case.experts - 1)]
+        self.starts = [0, 1, 1, *later] if case.experts else [0, case.m]
+        self.offsets = torch.tensor(self.starts, dtype=torch.int32, device=device) if case.experts else None
+        self._references = [
+            Reference(rows, weight.dequantize(), bias, case.dtype)
+            for rows, weight, bias in zip(
+                self.rounded.tensor_split(self.starts[1:-1]), self.weights, self.bias, strict=True
+            )
+        ]
+
+    def fp4_plans(self) -> list[plans.Plan]:
+        case = self.case
+        card = plans.card(self.x.device)
+        offered = plans.candidates(card, case.format, case.dtype, 4, case.m, case.n, case.k, case.experts)
+        return [plan for plan in offered if plan.activation_bits == 4]
+
+    def soil_memory(self, plan: plans.Plan) -> None:
+        """The allocator hands these blocks to the next run, so whatever it fails to write reads as NaN."""
+        sizes = (2 * self.case.m * self.case.n, plan.scratch_bytes)
+        for block in [self.tiles.new_empty(size) for size in sizes]:
+            block.fill_(0xFF)
+
+    def run(self, plan: plans.Plan) -> Tensor:
+        tiles = self.tiles if self.case.experts else self.tiles[0]
+        return run_plan(plan.name, self.x, tiles, self.rows, self.bias, self.case.n, self.offsets)
+
+    def error_of(self, out: Tensor) -> str | None:
+        errors = map(Reference.error_of, self._references, out.tensor_split(self.starts[1:-1]))
+        return next(filter(None, errors), None)
+
+
+def sweep(device: torch.device, full: bool) -> Iterator[dict[str, Any]]:
+    """Names each launch before it starts, so that a crash or a hang can be laid at its door."""
+    for case in cases(plans.card(device).sms, full):
+        trial = Trial(case, device)
+        for plan in trial.fp4_plans():
+            yield {"running": f"{plan.name} on {case}"}
+            trial.soil_memory(plan)
+            # Back to back, so that each run overlaps the end of the one before.
+            outputs = [trial.run(plan).view(torch.int16) for _ in range(3)]
+            torch.cuda.synchronize(device)
+            repeats = all(torch.equal(output, outputs[0]) for output in outputs)
+            fault = trial.error_of(outputs[0].view(case.dtype)) if repeats else "repeated runs differ"
+            yield {"plan": plan.name, "case": str(case), "fault": fault}
+
+
+def main(index: int, full: bool) -> None:
+    """Prints one JSON record a line."""
+
+    def emit(record: dict[str, Any]) -> None:
+        print(json.dumps(record), flush=True)
+
+    device = torch.device("cuda", index)
+    torch.cuda.set_device(device)
+    first_use.adopt(index, first_use.Verdict(True, "under test"))
+    try:
+        for record in sweep(device, full) if plans.card(device).has_fp4 else ():
+            emit(record)
+    except torch.OutOfMemoryError:
+        emit({"interrupted": "out of memory"})
+        raise
+    for record in fp4_speed.compare(device) if full else ():
+        emit({"timing": record})
+    emit({"finished": True})
