@@ -2,6 +2,7 @@ import json
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import tcgen_ops
+from tcgen_ops import ops
 from tcgen_ops.cli import main
 from tcgen_ops.hf import shapes
+from tcgen_ops.ops import first_use
 from tests.tiny import ARCHITECTURES, edit_tensors, logits, tiny_model
 
 
@@ -105,6 +108,25 @@ def test_doctor_names_the_kernels_that_layers_use(tcgen, device):
     layer = tcgen_ops.FP4Linear(512, 256, device=device, dtype=getattr(torch, found["dtype"]))
     assert [entry["kernel"].split()[0] for entry in found["kernels"]] == [layer.kernel_for(1), layer.kernel_for(300)]
     assert found["kernels"][0]["reason"] and "Built for" in tcgen("doctor")
+
+
+@pytest.mark.parametrize("fault", [None, "3 of 9 outputs are wrong"])
+def test_doctor_full_reports_the_sweep_and_the_times(tcgen, monkeypatch, fault):
+    times = {"layer": 100.0, "weight_only": 400.0, "torch_16_bit": 350.0}
+    records = [
+        {"plan": "tcgen05 128x256", "case": "a case", "fault": fault},
+        {"timing": {"format": "nvfp4", "shape": [1000, 10000, 10000], "plan": "tcgen05", "microseconds": times}},
+    ]
+    facts = SimpleNamespace(name="B200", major=10, minor=0, total_memory=1 << 37)
+    monkeypatch.setattr(first_use, "recheck", lambda index, full: (first_use.Verdict(not fault, "1 product"), records))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
+    monkeypatch.setattr(ops, "build_info", lambda: {"library": "", "targets": ["sm_100"]})
+    monkeypatch.setattr(ops, "card", lambda device: ops.Card(100, 100, True, 148, 232448, 7700, 1965, (148,) * 8))
+    monkeypatch.setattr(ops, "choose", lambda *problem: ops.Plan("tcgen05"))
+    text = tcgen("doctor", "--full", status=int(bool(fault)))
+    assert (f"tcgen05 128x256 on a case: {fault}" if fault else "kernels: passed") in text
+    assert "tcgen05 100.0 2000 400.0 - 350.0" in " ".join(text.split())
 
 
 def test_errors_are_one_message_and_a_status(tcgen, dense, tmp_path):
