@@ -28,7 +28,7 @@ class Fault:
 
 # An MMA and a load that race for the same columns, whichever of them came first.
 _RACE = "while an MMA is writing it|overwritten before tcgen05.wait::ld"
-_DISJOINT = "tcgen05 128x192 k1 c1"
+_DISJOINT = "tcgen05 128x192 k1 w1 c1"
 
 FAULTS = {
     "no_wait_for_loads": Fault(100, "ring.wait_full();", "", f"{WRONG}|{STUCK}"),

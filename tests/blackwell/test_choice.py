@@ -64,7 +64,7 @@ def test_no_other_card_is_offered_fp4(sm):
 
 
 def test_tilings_follow_the_shape():
-    assert choose(B200, 8192, 8192, 8192).name.startswith("tcgen05 128x256 k1 c2")
+    assert choose(B200, 8192, 8192, 8192).name.startswith("tcgen05 128x256 k1 w1 c2")
     assert choose(RTX_5090, 8192, 8192, 8192).name.startswith("mma_fp4 128x256 k1")
     for card in (B200, RTX_5090):
         assert " k1 " not in fp4_plans(card, "nvfp4", torch.bfloat16, 4, 32, 1024, 28672)[0].name

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 
 FORMAT_OF_BLOCK = {16: "nvfp4", 32: "mxfp4"}
 SHARED_BYTES = {100: 232448, 120: 101376}
-LARGEST_PLAN = {100: "tcgen05 128x256 k1 c2", 120: "mma_fp4 128x256 k1"}
+LARGEST_PLAN = {100: "tcgen05 128x256 k1 w1 c2", 120: "mma_fp4 128x256 k1"}
 SECONDS = 150
 
 
