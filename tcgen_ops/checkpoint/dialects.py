@@ -161,8 +161,8 @@ def _merged_modelopt(config: Json, separate: Json) -> Json:
 def _modelopt_scheme(settings: Json) -> Scheme:
     if (scheme := _MODELOPT_SCHEMES.get(algorithm := str(settings.get("quant_algo")).upper())) is None:
         raise CheckpointError(f"quant_algo {algorithm} is not supported; these are: {', '.join(_MODELOPT_SCHEMES)}")
-    block = {"nvfp4": 16, "mxfp4": 32}.get(scheme.kind or "")
-    if block and settings.get("group_size") not in (None, block):
+    blocks = (16, 32) if algorithm == "W4A8_NVFP4_FP8" else {"nvfp4": (16,), "mxfp4": (32,)}.get(scheme.kind or "")
+    if blocks and settings.get("group_size") not in (None, *blocks):
         raise CheckpointError(f"{algorithm} with group_size {settings['group_size']} is not supported")
     return scheme
 

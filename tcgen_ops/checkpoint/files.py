@@ -157,7 +157,7 @@ def _download(name: str, subfolder: str, weights: bool, hub_options: dict[str, A
 
     try:
         folder = fetch([*COMPANION_PATTERNS, *([WEIGHTS_NAME] if weights else [])])
-    except (OSError, ValueError) as error:
+    except Exception as error:  # The hub client passes on those of its HTTP library too.
         if getattr(error, "errno", None):
             raise
         cause = str(error).strip().partition("\n")[0]

@@ -43,13 +43,16 @@ class Checkpoint:
                 raise CheckpointError(
                     f"{files.where(stored.keys[0])} is {stored.kind}, but {declared.path.name} says {scheme.kind}"
                 )
+            # Otherwise a tensor of scales cut to half its width would pass for this form.
+            if stored.blocks_per_scale > 1 and not (scheme and scheme.activation_bits == 8):
+                raise CheckpointError(f"{files.where(stored.keys[1])} has half the scales that NVFP4 needs")
 
-        self.packed_keys = {key for stored in self.stored.values() for key in stored.entries}
+        packed_keys = {key for stored in self.stored.values() for key in stored.entries}
         self.side_keys = self.rotations.keys | {
             key for key in files.entries if _UNUSED_SCALE.search(key) or key.endswith(INPUT_FACTORS)
         }
         """Tensors that quantization added beside the weights."""
-        others = (key for key in files.entries if key not in self.packed_keys)
+        others = (key for key in files.entries if key not in packed_keys)
         self.shapes = {key: files.entries[key].shape for key in others} | {k: s.shape for k, s in self.stored.items()}
         """Of every tensor, with quantized ones as they would be dense."""
 

@@ -54,6 +54,8 @@ class Stored:
     """Its tensors by name."""
     k_major: bool = False
     swizzled: bool = False
+    blocks_per_scale: int = 1
+    """2 for ModelOpt's W4A8, which has an E4M3 scale for every 32 inputs."""
 
     @classmethod
     def standard(cls, key: str, format: Format, out_features: int, in_features: int) -> "Stored":
@@ -101,8 +103,14 @@ class Stored:
         scales = scales.view(torch.uint8)
         if self.swizzled:
             scales = _unswizzle(scales, n, k // self.format.block)
+        if self.blocks_per_scale > 1:
+            scales = scales.repeat_interleave(self.blocks_per_scale, dim=1)
         if self.format.has_tensor_scale:
             tensor_scale = torch.ones(1, device=device) if tensor_scale is None else tensor_scale.float().reshape(-1)
+            # Where transformers joins layers on saving, llm-compressor's files repeat their shared scale.
+            if len(tensor_scale) > 1 and not tensor_scale.eq(tensor_scale[0]).all():
+                raise CheckpointError(f"{files.where(self.keys[2])} holds different tensor scales for one matrix")
+            tensor_scale = tensor_scale[:1]
         return QuantizedWeight(self.format, codes, scales, k, tensor_scale, self.naming.divides)
 
     def write(self, weight: Weight, tensors: dict[str, Tensor], expert: int | None = None) -> None:
@@ -112,7 +120,11 @@ class Stored:
             shape = self.entries[self.keys[1]].shape[len(self.shape) - 2 :]
             scales = scales[:: _block(len(scales), _scale_grid(shape)[0])]
         else:
-            scales = _swizzle(scales) if self.swizzled else scales
+            scales = _swizzle(scales) if self.swizzled else scales[:, :: self.blocks_per_scale]
+            if self.blocks_per_scale > 1 and not scales.repeat_interleave(self.blocks_per_scale, 1).equal(
+                weight.scales
+            ):
+                raise ValueError(f"{self.layer} now has block scales that its checkpoint's dialect cannot hold")
             tensor_scale = self._tensor_scale(weight)
         for key, value in zip(self.keys, (weight.codes, scales, tensor_scale), strict=True):
             if value is not None and key in self.entries:
@@ -128,7 +140,7 @@ class Stored:
         held = scale[:1] if entry else torch.ones(1, device="cpu")
         if weight.divides != self.naming.divides or not (scale == held).all():
             raise ValueError(f"{self.layer} now has tensor scales that its checkpoint's dialect cannot hold")
-        return held
+        return held.expand(entry.shape) if entry and entry.shape and len(self.shape) == 2 else held
 
     def _part(self, tensor: Tensor, expert: int | None) -> Tensor:
         if expert is None or tensor.numel() == 1:
@@ -184,7 +196,10 @@ def _describe(files: TensorFiles, stem: str, naming: Naming) -> Stored:
         rows[1], k_bytes = k_bytes, rows[1]
     blocks, ragged = divmod(2 * k_bytes, format.block)
     swizzled = naming == _TORCHAO and _torchao_swizzles(files, stem)
-    if swizzled:
+    wide = format == NVFP4 and not swizzled and scales.shape == (*rows, blocks / 2)
+    if wide:
+        fits = naming.codes == ".weight"
+    elif swizzled:
         fits = len(rows) == 1 and scales.nbytes == -(-rows[0] // 128) * -(-blocks // 4) * 512
     else:
         fits = scales.shape == ((rows[0], blocks, rows[1]) if k_major else (*rows, blocks))
@@ -192,14 +207,17 @@ def _describe(files: TensorFiles, stem: str, naming: Naming) -> Stored:
         raise misfit
     if (tensor_scale := entries.get(tensor_scale_key)) is not None:
         count = torch.Size(tensor_scale.shape).numel()
+        repeated = len(rows) == 1 and tensor_scale.shape == (count,) and count > 0
         per_expert = len(rows) == 2 and tensor_scale.shape[:1] == (rows[0],) == (count,)
-        if not (format.has_tensor_scale and tensor_scale.dtype.is_floating_point and (count == 1 or per_expert)):
+        if not (
+            format.has_tensor_scale and tensor_scale.dtype.is_floating_point and (count == 1 or per_expert or repeated)
+        ):
             raise CheckpointError(
                 f"{files.where(tensor_scale_key)} is {tensor_scale}: no tensor scale of {format.name}"
             )
     elif format.has_tensor_scale and naming != _TORCHAO:
         raise CheckpointError(f"{files.where(codes_key)} is NVFP4, but its {tensor_scale_key} is missing")
-    return Stored(stem, naming, format, (*rows, 2 * k_bytes), entries, k_major, swizzled)
+    return Stored(stem, naming, format, (*rows, 2 * k_bytes), entries, k_major, swizzled, 2 if wide else 1)
 
 
 def _torchao_swizzles(files: TensorFiles, stem: str) -> bool:

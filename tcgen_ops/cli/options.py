@@ -26,6 +26,8 @@ def at_least(least: int) -> Callable[[str], int]:
 def device(text: str) -> torch.device:
     try:
         chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if text == "auto" else text)
+        if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
+            raise RuntimeError(f"torch finds {torch.cuda.device_count()} GPUs")
         return torch.empty(0, device=chosen).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise argparse.ArgumentTypeError(f"cannot use {text!r}: {str(error).splitlines()[0]}") from None

@@ -71,6 +71,6 @@ def _check(checkpoint: Checkpoint, report: Report, trust_remote_code: bool) -> N
             if key not in checkpoint.stored:
                 with report.noting():
                     check_finite(files.read(key), files.where(key))
-    if unused := [key for key in source.names.unused if key not in source.claimed - checkpoint.packed_keys]:
+    if unused := [key for key in source.names.unused if key not in source.claimed]:
         more = f" or {len(unused) - 1} more tensors" if unused[1:] else ""
         report.warnings.append(f"the model has no place for {checkpoint.where(unused[0])}{more}")

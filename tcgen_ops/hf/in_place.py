@@ -21,7 +21,16 @@ def quantize_pretrained(
         raise ValueError("the model is already quantized; start from its 16-bit original")
     if (getattr(model, "_tp_size", None) or 1) > 1:
         raise ValueError("the model is sharded; quantize it while loading, with quantization_config=FP4Config()")
-    # The names that `save_pretrained` would have written.
+    plan = plan_for(model, format, ignore, quantize_head)
+    input_scales = quantize_in_place(model, plan.selection, format, activation_bits, method)
+    if plan.tied_head:
+        untie(model, plan.tied_head.key)
+    FP4Quantizer(FP4Config(format.name, activation_bits)).adopt(model, plan.finish(activation_bits, input_scales))
+    return plan.selection
+
+
+def plan_for(model: Any, format: Format, ignore: Iterable[str], quantize_head: bool) -> Plan:
+    """Under the names that the model's own `save_pretrained` would write."""
     dense = revert_weight_conversion(model, {key: tensor.to("meta") for key, tensor in model.state_dict().items()})
     conversions = getattr(model, "_weight_conversions", None)
     names = Names(
@@ -29,9 +38,4 @@ def quantize_pretrained(
         get_model_conversion_mapping(model) if conversions is None else conversions,
         {key: tuple(tensor.shape) for key, tensor in dense.items()},
     )
-    plan = Plan(names, format, ignore, quantize_head)
-    input_scales = quantize_in_place(model, plan.selection, format, activation_bits, method)
-    if plan.tied_head:
-        untie(model, plan.tied_head.key)
-    FP4Quantizer(FP4Config(format.name, activation_bits)).adopt(model, plan.finish(activation_bits, input_scales))
-    return plan.selection
+    return Plan(names, format, ignore, quantize_head)

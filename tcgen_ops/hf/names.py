@@ -16,6 +16,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import (
+    Concatenate,
+    Interleave,
+    MergeModulelist,
     Transpose,
     WeightConverter,
     WeightRenaming,
@@ -211,6 +214,20 @@ class Names:
             f"{self.where(key)} holds {list(self.shapes[key])} weights, which does not fit the config: "
             f"{matrix.name} has {matrix.out_features} outputs and {matrix.in_features} inputs"
         )
+
+
+def expert_bias_conversions(model: nn.Module, keys: Iterable[str]) -> list[WeightConverter]:
+    """llm-compressor gives each of gpt-oss's experts biases of its own, which transformers does not expect."""
+    experts = next((module for module in model.modules() if hasattr(module, "gate_up_proj_bias")), None)
+    if experts is None or not any(key.endswith("experts.0.down_proj.bias") for key in keys):
+        return []
+    join = [MergeModulelist(dim=0), Concatenate(dim=1)]
+    if not getattr(experts, "is_concatenated", True):
+        join.append(Interleave(dim=1, inverse=True))
+    return [
+        WeightConverter(["experts.*.gate_proj.bias", "experts.*.up_proj.bias"], "experts.gate_up_proj_bias", join),
+        WeightConverter("experts.*.down_proj.bias", "experts.down_proj_bias", [MergeModulelist(dim=0)]),
+    ]
 
 
 def all_matrices(model: nn.Module) -> dict[tuple[str, int | None], Matrix]:

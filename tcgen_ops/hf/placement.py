@@ -89,14 +89,14 @@ class Placement:
 
     def install(self, dense_steps: Mapping[str, list[Step]] | None = None) -> None:
         model, sharding = self._model, self._sharding
-        hooks = {
-            matrix.module: getattr(model.get_submodule(matrix.module), "_hf_hook", None) for matrix in self._layers
-        }
-        devices = {name: self.device_of(name) for name in hooks}
+        names = list(dict.fromkeys(matrix.module for matrix in self._layers))
+        # On several devices accelerate moves each module's inputs. Only the modules about to be replaced know where to.
+        hooked = [name for name in names if hasattr(model.get_submodule(name), "_hf_hook")]
+        hooks = {name: AlignDevicesHook(self.device_of(name)) for name in hooked if not self._is_offloaded(name)}
         install(model, self._layers)
-        for name, hook in hooks.items():
-            if hook is not None and not self._is_offloaded(name):
-                add_hook_to_module(model.get_submodule(name), AlignDevicesHook(devices[name]))
+        for name in names:
+            if name in hooks:
+                add_hook_to_module(model.get_submodule(name), hooks[name])
             if sharding:
                 sharding.connect(name)
         for name, steps in (dense_steps or {}).items():
@@ -106,7 +106,7 @@ class Placement:
                 )
             layer: Any = model.get_submodule(name)
             self._attach(layer, steps, torch.device("cpu") if layer.weight.is_meta else layer.weight.device)
-        if any(self._mapped_to(name) == "disk" for name in hooks):
+        if any(self._mapped_to(name) == "disk" for name in names):
             logger.warning("packed layers that the device map sends to disk are held in CPU memory")
 
     def _attach(self, layer: nn.Module, steps: list[Step], device: torch.device) -> None:

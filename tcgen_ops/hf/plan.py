@@ -16,7 +16,7 @@ from tcgen_ops.formats import Format
 from tcgen_ops.hf.manifest import Manifest, gather
 from tcgen_ops.hf.names import Binding, Names, NotRowWise, Piece, all_matrices
 from tcgen_ops.quantize import Job, Matrix, Selection, select
-from tcgen_ops.quantize.selection import sibling_key
+from tcgen_ops.quantize.selection import SHARED, sibling_key
 
 
 class Plan:
@@ -30,15 +30,23 @@ class Plan:
         skipped = dict(chosen.skipped)
         neighbours = {(matrix.key, matrix.expert): matrix for matrix in chosen.matrices}
         self._dense: dict[Matrix, Binding] = {}
+        tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
         self.tied_head: Matrix | None = None
         for matrix in chosen.matrices:
-            if matrix.key in model.all_tied_weights_keys:
+            if (
+                matrix.key in model.all_tied_weights_keys
+                and model.get_submodule(matrix.module) is model.get_output_embeddings()
+            ):
                 self.tied_head = matrix
+            elif matrix.key in tied:  # A model that is loading has yet to tie them.
+                skipped[matrix.module] = SHARED
             elif matrix.key not in names.sources:
                 skipped[matrix.module] = "not in the checkpoint"
             elif matrix not in self._dense:
                 try:
                     binding = names.bind(matrix, neighbours)
+                    if any(piece.expert is None and not piece.key.endswith(".weight") for piece in binding.pieces):
+                        raise NotRowWise("its checkpoint does not store it as a layer's weight")
                     self._dense |= dict.fromkeys(binding.rows, binding)
                 except NotRowWise as error:
                     skipped[matrix.module] = str(error)

@@ -101,7 +101,8 @@ class FP4Quantizer(HfQuantizer):
         if self._plan is None:
             return weight_conversions
         self._loading, self._plan = self._plan(weight_conversions), None
-        return [_Diversion(self._loading[0].claimed), *weight_conversions]
+        source = self._loading[0]
+        return [_Diversion(source.claimed), *source.conversions]
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: Tensor) -> float:
         marked = self._loading[1].marked_bytes if self._loading else {}

@@ -1,6 +1,9 @@
 """Where a loading model's packed layers come from: dense files, quantized on the way, or an FP4 checkpoint."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -14,7 +17,7 @@ from tcgen_ops.checkpoint.storage import Stored, Weight
 from tcgen_ops.checkpoint.validation import check_finite, check_stored, is_plainly_sound
 from tcgen_ops.formats import Format
 from tcgen_ops.hf.manifest import Manifest, concatenate, gather
-from tcgen_ops.hf.names import Binding, Names, Piece, all_matrices, check_dense
+from tcgen_ops.hf.names import Binding, Names, Piece, all_matrices, check_dense, expert_bias_conversions
 from tcgen_ops.hf.placement import Placement
 from tcgen_ops.hf.plan import Plan
 from tcgen_ops.hf.transforms import Transforms
@@ -22,12 +25,16 @@ from tcgen_ops.quantize import Matrix, Method, Result
 from tcgen_ops.quantize.selection import log_skipped, why_irreplaceable
 from tcgen_ops.quantize.swap import by_parameter, finished_parameters
 
+_READ_AHEAD = 3
+
 
 class Source(Protocol):
     bits_per_weight: dict[Matrix, float]
     """The matrices that will be packed."""
     claimed: set[str]
     """The tensors that transformers must leave alone."""
+    conversions: list[Any]
+    """How transformers is to load the others."""
 
     def fill(self, placement: Placement) -> Manifest:
         """Put the packed layers into the model, once transformers has loaded the rest."""
@@ -52,7 +59,7 @@ class DenseSource:
         self._model, self._files, self._method, self._activation_bits = model, files, method, activation_bits
         self._plan = Plan.for_files(model, conversions, files, format, ignore, quantize_head)
         self.bits_per_weight = dict.fromkeys(self._plan.selection.matrices, _bits(format))
-        self.claimed = self._plan.consumed
+        self.claimed, self.conversions = self._plan.consumed, conversions
 
     def fill(self, placement: Placement) -> Manifest:
         rest = Result({})
@@ -77,23 +84,27 @@ class PackedSource:
         self, model: PreTrainedModel, conversions: list[Any], checkpoint: Checkpoint, activation_bits: int | None
     ) -> None:
         self._model, self._checkpoint, self._activation_bits = model, checkpoint, activation_bits
-        self.names = names = Names(model, conversions, checkpoint.shapes, checkpoint.stored, checkpoint.where)
+        self.conversions = [*conversions, *expert_bias_conversions(model, checkpoint.shapes)]
+        self.names = names = Names(model, self.conversions, checkpoint.shapes, checkpoint.stored, checkpoint.where)
         self._refuse_unknown()
         check_dense(names, checkpoint.folder)
         self.bindings: dict[Matrix, Binding] = {}
         self._bind()
         self.bits_per_weight = {m: _bits(self._stored(b.pieces[0]).format) for m, b in self.bindings.items()}
         self._side_keys = checkpoint.side_keys & names.unused.keys()
-        self.claimed = checkpoint.packed_keys | self._side_keys
+        # Packed layers that the model has no place for are left to transformers, which reports them.
+        used = (stored for key, stored in checkpoint.stored.items() if key not in names.unused)
+        self.claimed = self._side_keys.union(*(stored.entries for stored in used))
         self.transforms = Transforms(checkpoint, names, self.bindings)
 
     def fill(self, placement: Placement) -> Manifest:
         checkpoint, files = self._checkpoint, self._checkpoint.files
-        for matrices in by_parameter(self.bindings).values():
-            floors = [checkpoint.activation_bits(piece.key) for piece in self._pieces(matrices)]
+        for matrices, pieces in self._read_ahead(placement):
+            floors = [checkpoint.activation_bits(piece.key) for piece in pieces]
             steps = self.transforms.steps(matrices)
             alike = len({tuple((id(step.factor), step.on_output) for step in each) for each in steps}) == 1
-            weights = self._read(matrices, placement.device_of(matrices[0].module), apart=not alike)
+            weights = self._join(matrices, pieces, apart=not alike)
+            pieces.clear()
             placement.add(matrices, weights, self._activation_bits or max(floors), steps)
         self._check_dense_values()
         placement.install(self.transforms.of_dense_layers())
@@ -102,17 +113,38 @@ class PackedSource:
         metadata = files.metadata if declared.dialect == "torchao" else {}
         return Manifest(self.bindings, checkpoint.stored, declared.config, declared.modelopt_config, carried, metadata)
 
-    def _read(self, matrices: Sequence[Matrix], device: torch.device, apart: bool) -> list[Weight]:
-        """One parameter's rows as one weight; or one weight for each expert, if asked or if they differ in kind."""
+    def _read_ahead(self, placement: Placement) -> Iterator[tuple[list[Matrix], dict[Piece, Weight]]]:
+        """Each parameter's pieces on their device. The next ones are copied there while these are being packed."""
         files = self._checkpoint.files
-        pieces = {piece: self._stored(piece).read(files, device, piece.expert) for piece in self._pieces(matrices)}
+
+        def read(matrices: list[Matrix], device: torch.device, on_stream: Any) -> dict[Piece, Weight]:
+            with on_stream:
+                return {
+                    piece: self._stored(piece).read(files, device, piece.expert) for piece in self._pieces(matrices)
+                }
+
+        pending: deque[tuple[list[Matrix], Future[dict[Piece, Weight]]]] = deque()
+        with ThreadPoolExecutor(_READ_AHEAD) as pool:
+            for matrices in by_parameter(self.bindings).values():
+                device = placement.device_of(matrices[0].module)
+                on_stream = (
+                    torch.cuda.stream(torch.cuda.current_stream(device)) if device.type == "cuda" else nullcontext()
+                )
+                pending.append((matrices, pool.submit(read, matrices, device, on_stream)))
+                # A stack of experts is too large to hold several of.
+                while len(pending) > (_READ_AHEAD if matrices[0].expert is None else 1):
+                    yield pending[0][0], pending.popleft()[1].result()
+            yield from ((matrices, future.result()) for matrices, future in pending)
+
+    def _join(self, matrices: Sequence[Matrix], pieces: dict[Piece, Weight], apart: bool) -> list[Weight]:
+        """One parameter's rows as one weight; or one weight for each expert, if asked or if they differ in kind."""
         weights = [gather(m, self.bindings[m], [pieces[piece] for piece in self.bindings[m].pieces]) for m in matrices]
         formats = {self._stored(piece).format for piece in pieces}
         if not apart and len(formats) == 1 and None not in formats:
             weights = [concatenate(weights)]
         if not all(map(is_plainly_sound, weights)):
             for piece, weight in pieces.items():
-                check_stored(self._stored(piece), weight, files)
+                check_stored(self._stored(piece), weight, self._checkpoint.files)
         return weights
 
     def _pieces(self, matrices: Sequence[Matrix]) -> Iterator[Piece]:
@@ -141,10 +173,8 @@ class PackedSource:
         for matrix in matrices.values():
             if matrix.module in modules:
                 pieces = self.bindings[matrix].pieces if matrix in self.bindings else ()
-                if (
-                    len({stored[p.key].kind if p.key in stored else None for p in pieces}) != 1
-                    or pieces[0].key not in stored
-                ):
+                kinds = {stored[piece.key].kind if piece.key in stored else None for piece in pieces}
+                if len(kinds) != 1 or None in kinds:
                     first = pieces[0].key if pieces else names.sources[matrix.key][0]
                     raise CheckpointError(f"{where(first)}: mixing formats within {matrix.module} is not supported")
         bound = {piece.key for binding in self.bindings.values() for piece in binding.pieces}

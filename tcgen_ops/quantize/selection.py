@@ -27,6 +27,7 @@ _SIBLINGS = (
     ("in_proj_b", "in_proj_a"),
 )
 _ROUTER = re.compile(r"(^|\.)(router|shared_expert_gate)(\.|$)")
+SHARED = "shares its weight with another layer"
 _IGNORED, _HEAD, _ROUTES = "matches `ignore`", "output head", "routes tokens to experts"
 
 
@@ -138,7 +139,7 @@ def select(model: nn.Module, ignore: Iterable[str] = (), quantize_head: bool = F
         if any(_matches(pattern, name) for pattern in fragile):
             return "the model keeps it in high precision"
         if module is not chosen_head and any(len(owners[p]) > 1 for p in module.parameters(recurse=False)):
-            return "shares its weight with another layer"
+            return SHARED
         if any(matrix.in_features % block for matrix in matrices):
             return f"checkpoints hold whole blocks, and its input width is not a multiple of {block}"
         return why_irreplaceable(module, modules[parent])
@@ -208,6 +209,10 @@ def why_irreplaceable(module: nn.Module, parent: nn.Module) -> str | None:
         return f"{type(module).__name__} computes in a way of its own"
     if isinstance(parent, nn.MultiheadAttention):
         return "MultiheadAttention reads the weight without calling the layer"
+    if type(parent).__name__.startswith("Rwkv") and module in (
+        getattr(parent, name, None) for name in ("output", "value")
+    ):
+        return "the model rescales the weight in place"
     if module._forward_hooks or module._forward_pre_hooks or hasattr(module, "parametrizations"):
         return "has hooks or parametrizations that a new layer would lose"
     if any(not parameter.is_floating_point() or parameter.element_size() < 2 for parameter in module.parameters()):

@@ -25,6 +25,13 @@ def modelopt_nvfp4(weight):
     return tensors | {"input_scale": torch.tensor(0.01)}, quantized.dequantize()
 
 
+def modelopt_blocks_of_32(weight):
+    codes = torch.randint(256, (len(weight), weight.shape[1] // 2), dtype=torch.uint8)
+    scales = (torch.rand(len(weight), weight.shape[1] // 32) + 1).to(torch.float8_e4m3fn)
+    value = formats.decode_e2m1(formats.unpack_nibbles(codes)) * scales.float().repeat_interleave(32, 1) * 0.01
+    return {"weight": codes, "weight_scale": scales, "weight_scale_2": torch.tensor(0.01)}, value
+
+
 def modelopt_mxfp4(weight):
     quantized = formats.quantize(weight, "mxfp4")
     return {"weight": quantized.codes, "weight_scale": quantized.scales}, quantized.dequantize()
@@ -106,7 +113,7 @@ def quark(weight, inputs):
         (modelopt(quant_method="modelopt_fp4", exclude_modules=["lm_head"]), None, modelopt_nvfp4, 4),
         ({"quantization_config": NESTED}, None, modelopt_nvfp4, 4),
         (modelopt("W4A16_NVFP4"), None, modelopt_nvfp4, 16),
-        (modelopt("W4A8_NVFP4_FP8"), None, modelopt_nvfp4, 8),
+        (modelopt("W4A8_NVFP4_FP8", group_size=32), None, modelopt_blocks_of_32, 8),
         (modelopt("NVFP4_AWQ"), None, with_input_factors, 4),
         (modelopt("MXFP4"), None, modelopt_mxfp4, 4),
         (modelopt("W4A8_MXFP4_FP8"), None, modelopt_mxfp4, 8),
@@ -121,6 +128,28 @@ def test_config_variants(config, separate, encode, floor, tmp_path):
     registered = dict(AUTO_QUANTIZER_MAPPING)
     assert_loads(tmp_path, expected, floor)
     assert registered == AUTO_QUANTIZER_MAPPING
+
+
+def test_experts_with_biases_of_their_own(tmp_path):
+    def split(tensors):
+        for key in [key for key in tensors if key.endswith("_proj_bias")]:
+            module = key.rpartition(".")[0]
+            for e, bias in enumerate(tensors.pop(key)):
+                parts = {"down": bias} if "down" in key else {"gate": bias[0::2], "up": bias[1::2]}
+                tensors |= {f"{module}.{e}.{name}_proj.bias": part.clone() for name, part in parts.items()}
+
+    model = tcgen_ops.quantize_model(tiny_model("gpt_oss", num_local_experts=11))
+    model.save_pretrained(tmp_path)
+    edit_tensors(tmp_path, split)
+    assert_loads(tmp_path, logits(model))
+
+
+def test_a_fused_layer_may_repeat_its_tensor_scale(tmp_path):
+    model = tcgen_ops.quantize_model(tiny_model("nomic_bert"))
+    model.save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda t: t.update({key: t[key].repeat(3) for key in t if "Wqkv.weight_global" in key}))
+    assert [3] in [list(tensor.shape) for tensor in all_tensors(tmp_path).values()]
+    assert_loads(tmp_path, logits(model))
 
 
 def test_compressed_tensors_variants(tmp_path):

@@ -69,6 +69,8 @@ def test_two_ranks(tmp_path):
 if __name__ == "__main__":
     from transformers.distributed import DistributedConfig
 
+    # transformers would put the ranks on GPUs under any CUDA build of torch, even with none to be seen.
+    torch._C._get_accelerator = lambda *_: torch.device("cpu")
     folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     results = {}

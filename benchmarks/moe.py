@@ -1,0 +1,97 @@
+"""One layer of experts, routing included, beside each of transformers' bf16 implementations.
+
+python -m benchmarks.moe [--model qwen3-30b-a3b gpt-oss-20b] [--tokens 1 16 256 4096]
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from benchmarks.timing import Call, Replay, microseconds
+from tcgen_ops.formats import FORMATS
+from tcgen_ops.hf import shapes
+
+ROUTINGS = 16
+# batched_mm gathers a copy of an expert's weights for every row.
+GATHERED_BYTES = 8e9
+
+
+def experts_of(name: str, format: str | None, activation_bits: int) -> Any:
+    config = shapes.config_of(name)
+    config.num_hidden_layers, config.vocab_size = 1, 128
+    model: Any = shapes.random_model(config, "cuda", torch.bfloat16, format, activation_bits)
+    return model.model.layers[0].mlp.experts
+
+
+def routings(config: Any, experts: int, tokens: int) -> list[tuple[torch.Tensor, ...]]:
+    """Uniform, and different for each call, so that the experts in use are not those left in L2."""
+    inputs: list[tuple[torch.Tensor, ...]] = []
+    for _ in range(ROUTINGS):
+        weights, index = torch.randn(tokens, experts, device="cuda").topk(config.num_experts_per_tok)
+        hidden = torch.randn(tokens, config.hidden_size, device="cuda", dtype=torch.bfloat16)
+        inputs.append((hidden, index, weights.softmax(-1).bfloat16()))
+    return inputs
+
+
+def eager_microseconds(calls: Sequence[Call]) -> float:
+    times = []
+    for _ in range(3):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        torch.cuda.synchronize()
+        times.append(1e6 * (time.perf_counter() - start) / len(calls))
+    return statistics.median(times)
+
+
+def waits_for_the_host(call: Call) -> bool:
+    """Such a call cannot be captured, and a failed capture would spoil the later ones."""
+    call()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        call()
+    except RuntimeError:
+        return True
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return False
+
+
+def best_microseconds(layer: Any, inputs: Sequence[tuple[torch.Tensor, ...]]) -> tuple[float, float]:
+    """Replayed from a graph where that is possible; and eager."""
+    calls = [partial(layer, *arguments) for arguments in inputs]
+    eager = eager_microseconds(calls)
+    return eager if waits_for_the_host(calls[0]) else microseconds([Replay(calls)])[0], eager
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", nargs="+", default=["qwen3-30b-a3b", "gpt-oss-20b"])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 16, 256, 4096])
+    parser.add_argument("--format", choices=FORMATS, default="nvfp4")
+    parser.add_argument("--activation-bits", type=int, default=4)
+    args = parser.parse_args()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; us in a graph (us eager)")
+    for name in args.model:
+        packed, dense = experts_of(name, args.format, args.activation_bits), experts_of(name, None, 16)
+        for tokens in args.tokens:
+            inputs = routings(dense.config, dense.num_experts, tokens)
+            times = {args.format: best_microseconds(packed, inputs)}
+            gathered = inputs[0][1].numel() * dense.gate_up_proj[0].nbytes
+            for implementation in ("eager", "grouped_mm", *(["batched_mm"] if gathered < GATHERED_BYTES else [])):
+                dense.config._experts_implementation = implementation
+                times[implementation] = best_microseconds(dense, inputs)
+            ours, *theirs = (min(pair) for pair in times.values())
+            cells = ", ".join(f"{way} {best:.0f} ({eager:.0f})" for way, (best, eager) in times.items())
+            print(f"{name}, {tokens} tokens: {cells}; {min(theirs) / ours:.2f}x the fastest in bf16", flush=True)
+
+
+if __name__ == "__main__":
+    main()
