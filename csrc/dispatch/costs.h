@@ -23,9 +23,9 @@ struct Load {
   float rounding_us;  // of the input to E4M3
 
   Load(const Card& card, const Shape& shape) : experts(1), rows_each(shape.m) {
-    constexpr float kMemoryEfficiency = 0.93;
-    constexpr float kRoundingLaunchUs = 1.5;
-    constexpr float kRoundingBytes = 3.0;
+    constexpr float kMemoryEfficiency = 0.93f;
+    constexpr float kRoundingLaunchUs = 2.43;
+    constexpr float kRoundingBytes = 3.0f;
     if (shape.experts > 1) {
       experts = shape.experts * (1 - std::pow(1 - 1.0f / shape.experts, shape.m));
       const float mean = shape.m / experts;

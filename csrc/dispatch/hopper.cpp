@@ -15,24 +15,21 @@ int fit_stages(int unit, int useful, int limit, auto bytes) {
 }
 
 float stream_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan) {
-  constexpr float kTailUs = 0.3;
-  constexpr float kGapUs = 1.3;
-  constexpr float kSplitUs = 0.2;
-  constexpr float kFinishUsPerBlock = 0.1;
-  constexpr float kStepClocks = 380;
-  constexpr float kStepClocksPerBlock = 90;
+  constexpr float kGapUs = 0.967;
+  constexpr float kSplitUs = 0.408;
+  constexpr float kFinishUsPerBlock = 0.0963;
+  constexpr float kStepClocks = 484;
+  constexpr float kStepClocksPerBlock = 103;
   constexpr float kLoneWarp = 1.5;
-  constexpr float kFourWarps = 0.9;
-  constexpr float kSmBytesPerClock = 45;
-  constexpr float kRingLatencyClocks = 2000;
-  constexpr float kCrowdedUs = 0.4;
-  constexpr float kLargeClusterShare = 1.2;
+  constexpr float kFourWarps = 0.871;
+  constexpr float kSmBytesPerClock = 41.1;
+  constexpr float kRingLatencyClocks = 4110;
+  constexpr float kOddRound = 0.672;
+  constexpr float kPairedUs = 0.959;
   const int groups = plan.rows / kGroupRows, blocks = plan.tokens / 8,
             k_tiles = ceil_div(shape.k_tiles(), plan.split_k);
   const float ctas = ceil_div(shape.n, plan.rows) * load.token_tiles(plan.tokens) * plan.split_k;
-  // Clusters of more than two are often placed two deep while other SMs stay empty.
-  const float per_sm =
-      ceil_ratio(ctas, card.cluster_sms[plan.split_k - 1]) * (plan.split_k > 2 ? kLargeClusterShare : 1);
+  const float per_sm = ceil_ratio(ctas, card.cluster_sms[plan.split_k - 1]);
   const float resident = std::min(per_sm, 2.0f), depth = ceil_ratio(resident * groups * plan.ways, 4);
   const float step = (kStepClocks + kStepClocksPerBlock * blocks) *
                      std::max(depth * (depth > 2 ? kFourWarps : 1), kLoneWarp);
@@ -44,34 +41,36 @@ float stream_microseconds(const Card& card, const Shape& shape, const Load& load
       std::max(resident * k_tiles * bytes / kSmBytesPerClock, kRingLatencyClocks * (k_tiles - held) / held);
   const float cta_us = overlapped(multiplying, loading) / card.clock_mhz + kGapUs +
                        kFinishUsPerBlock * blocks + kSplitUs * std::log2(plan.split_k);
-  return kTailUs + overlapped(per_sm / resident * cta_us, load.memory_us) + (per_sm > 1) * kCrowdedUs;
+  const float busy_us = (per_sm + kOddRound * (per_sm > 2)) / resident * cta_us + kPairedUs * (per_sm >= 2);
+  // The ring decouples the two, so they overlap better than elsewhere.
+  return std::sqrt(overlapped(busy_us * busy_us, load.memory_us * load.memory_us));
 }
 
 float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan,
                          bool persistent, bool sharing) {
-  constexpr float kStartUs = 1.3;
-  constexpr float kSharingGainUs = 0.5;
-  constexpr float kClocksPerToken = 2.0;
-  constexpr float kDecode16Clocks = 140;
-  constexpr float kDecode8Clocks = 170;
-  constexpr float kLoneClocksPerToken = 1.2;
-  constexpr float kLone16Clocks = 300;
-  constexpr float kLone8Clocks = 340;
-  constexpr float kMoreWarpgroupsGain = 20;
-  constexpr float kWaysClocks = 5;
-  constexpr float kIdleSmGain = 0.2;
-  constexpr float kInflowBytesPerClock = 55;
-  constexpr float kMulticastGain = 0.3;
-  constexpr float kMulticastUs = 0.2;
-  constexpr float kStageLatencyClocks = 1200;
-  constexpr float kStoreClocks = 500;
-  constexpr float kStoreClocksPerToken = 3;
-  constexpr float kInboxClocks = 800;
-  constexpr float kInboxClocksPerToken = 6;
-  constexpr float kRemoteClocks = 300;
-  constexpr float kRemoteClocksPerToken = 10;
-  constexpr float kRestartClocks = 1500;
-  constexpr float kPaddedMemory = 1.0;
+  constexpr float kStartUs = 0.205;
+  constexpr float kSharingGainUs = 0.398;
+  constexpr float kClocksPerToken = 1.01;
+  constexpr float kDecode16Clocks = 195;
+  constexpr float kDecode8Clocks = 269;
+  constexpr float kLoneClocksPerToken = 0.47;
+  constexpr float kLone16Clocks = 281;
+  constexpr float kLone8Clocks = 285;
+  constexpr float kMoreWarpgroupsGain = 10.5;
+  constexpr float kIdleSmGain = 0.199;
+  constexpr float kInflowBytesPerClock = 146;
+  constexpr float kMulticastGain = 0.08f;
+  constexpr float kMulticastUs = 1.09;
+  constexpr float kStageLatencyClocks = 1420;
+  constexpr float kStoreClocks = 1600;
+  constexpr float kStoreClocksPerToken = 8.04;
+  constexpr float kInboxClocks = 1890;
+  constexpr float kInboxClocksPerToken = 8.52;
+  constexpr float kRemoteClocks = 541;
+  constexpr float kRemoteClocksPerToken = 18.1;
+  constexpr float kRestartClocks = 2430;
+  constexpr float kClocksPerPart = 307;
+  constexpr float kClocksPerLine = 0.749;
   const bool fp8 = plan.kernel == Kernel::kWgmmaFp8;
   const int cluster = plan.split_k * plan.multicast, slots = card.cluster_sms[cluster - 1] / cluster;
   const float tiles = ceil_div(shape.n, plan.rows * plan.multicast) * load.token_tiles(plan.tokens);
@@ -81,8 +80,7 @@ float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load,
   // The card runs at its power limit, where decoding adds to the tensor cores' time and idle SMs give some
   // back.
   const float idle = 1 - tiles * cluster / (waves * card.sms);
-  const float decode = (fp8 ? kDecode8Clocks : kDecode16Clocks) -
-                       kMoreWarpgroupsGain * std::log2(warpgroups) + kWaysClocks * (plan.ways - 1);
+  const float decode = (fp8 ? kDecode8Clocks : kDecode16Clocks) - kMoreWarpgroupsGain * std::log2(warpgroups);
   const float working = warpgroups * (kClocksPerToken * tokens + decode) * (1 - kIdleSmGain * idle);
   const float waiting = kLoneClocksPerToken * tokens + (fp8 ? kLone8Clocks : kLone16Clocks);
   const float bytes = tokens * 128 * (1 - kMulticastGain * (plan.multicast - 1)) +
@@ -90,16 +88,18 @@ float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load,
   const float loading = plan.ways * std::max(resident * bytes / kInflowBytesPerClock,
                                              kStageLatencyClocks / (plan.stages - plan.ways));
   const int batches = ceil_div(ceil_div(shape.k_tiles(), plan.split_k), plan.ways) * (fp8 ? 1 : 2);
-  const float loop = batches * overlapped(std::max(working, waiting), loading);
+  const float loop = batches * (overlapped(overlapped(working, waiting), loading) +
+                                kClocksPerLine * plan.ways * resident * bytes / 128);
 
   const float width = tokens * warpgroups, remote = 1 - 1.0f / plan.split_k;
   const float finish = persistent ? kStoreClocks + kStoreClocksPerToken * width
-                                  : kInboxClocks + kInboxClocksPerToken * width +
+                                  : kInboxClocks + kClocksPerPart * plan.ways * plan.split_k +
+                                        kInboxClocksPerToken * width +
                                         remote * (kRemoteClocks + kRemoteClocksPerToken * width);
   const float rounds = waves / resident, restarts = persistent ? 0 : rounds - 1;
   const float busy_us = (rounds * loop + (rounds - 1) * finish + restarts * kRestartClocks) / card.clock_mhz;
   return kStartUs - sharing * kSharingGainUs + kMulticastUs * (plan.multicast - 1) + fp8 * load.rounding_us +
-         overlapped(busy_us, kPaddedMemory * load.memory_us) + finish / card.clock_mhz;
+         std::max(busy_us, load.memory_us) + finish / card.clock_mhz;
 }
 
 }  // namespace
@@ -109,7 +109,7 @@ void offer_stream(const Card& card, const Shape& shape, const Offer& offer) {
   const int tokens = round_up(int(ceil_ratio(load.rows_each, ceil_ratio(load.rows_each, 32))), 8);
   if (load.rows_each > 64 || shape.k % 64 || !fits_grid_y(shape, tokens)) return;
   for (int groups = 1; groups <= kStreamMaxWarps; ++groups) {
-    for (const int split : {1, 2, 4, 8}) {
+    for (const int split : {1, 2, 4}) {
       if (split > shape.k_tiles() || !card.cluster_sms[split - 1]) break;
       Plan plan{.kernel = Kernel::kStream,
                 .rows = groups * kGroupRows,

@@ -1,6 +1,7 @@
 #include "dispatch/plan.h"
 
 #include <cstdio>
+#include <deque>
 
 #include "dispatch/families.h"
 
@@ -28,10 +29,25 @@ void candidates(const Card& card, const Shape& shape, const Offer& offer) {
 }
 
 std::optional<Plan> choose(const Card& card, const Shape& shape) {
+  // Ranking hundreds of candidates takes longer than a launch, and a model asks the same few questions over
+  // and over.
+  struct Answer {
+    Card card;
+    Shape shape;
+    std::optional<Plan> best;
+  };
+  thread_local std::deque<Answer> recent;
+  constexpr size_t kRemembered = 64;
+  for (const Answer& answer : recent) {
+    if (answer.shape == shape && answer.card == card) return answer.best;
+  }
+
   std::optional<Plan> best;
   candidates(card, shape, [&](const Plan& plan) {
     if (!best || plan.microseconds < best->microseconds) best = plan;
   });
+  if (recent.size() == kRemembered) recent.pop_back();
+  recent.push_front({card, shape, best});
   return best;
 }
 

@@ -24,6 +24,8 @@ struct Card {
   // How many SMs can be busy at once in clusters of 1, 2, ... CTAs, since a cluster cannot span GPCs.
   std::array<int, kMaxCluster> cluster_sms;
   bool trusts_fp4;  // the FP4 x FP4 kernels passed their first-use check (tcgen_ops/ops/first_use.py)
+
+  bool operator==(const Card&) const = default;
 };
 
 struct Shape {
@@ -34,6 +36,7 @@ struct Shape {
   int experts = 0;  // 0 unless the problem is grouped
 
   int k_tiles() const { return ceil_div(k, kTileK); }
+  bool operator==(const Shape&) const = default;
 };
 
 enum class Kernel { kSkinny, kStream, kTiled, kTiledFp8, kWgmma, kWgmmaFp8, kTcgen05, kMmaFp4 };

@@ -14,13 +14,12 @@ float mma_clocks(const Card& card) {
 }  // namespace
 
 void offer_skinny(const Card& card, const Shape& shape, const Offer& offer) {
-  constexpr float kFixedUs = 0.9;
-  constexpr float kRoundClocks = 900;
-  constexpr float kFinishClocks = 500;
-  constexpr float kFinishClocksPerPart = 10;
-  constexpr float kDecodeClocks = 170;
-  constexpr float kInputClocksPerToken = 25;
-  constexpr float kPaddedMemory = 1.05;
+  constexpr float kFixedUs = 0.529;
+  constexpr float kRoundClocks = 1650;
+  constexpr float kFinishClocksPerPart = 40.5;
+  constexpr float kDecodeClocks = 341;
+  constexpr float kInputClocksPerToken = 17.9;
+  constexpr float kCrowdClocks = 648;
   const Load load(card, shape);
   const int tokens = load.rows_each <= 8 ? 8 : 16;
   if (load.rows_each > 64 || !fits_grid_y(shape, tokens)) return;
@@ -33,28 +32,27 @@ void offer_skinny(const Card& card, const Shape& shape, const Offer& offer) {
       const float tile_clocks = strips * std::max(kDecodeClocks, 8 * blocks * mma_clocks(card)) +
                                 kInputClocksPerToken * std::min<float>(tokens, load.rows_each);
       const float issue = per_sm * round_up(shape.k_tiles(), ways) * tile_clocks / 4;
-      const float latency =
-          ceil_ratio(per_sm, resident) * (ceil_div(shape.k_tiles(), ways) * kRoundClocks + kFinishClocks +
-                                          kFinishClocksPerPart * ways * strips * blocks);
-      const float busy_us = overlapped(issue, latency) / card.clock_mhz;
+      const float latency = ceil_ratio(per_sm, resident) * (ceil_div(shape.k_tiles(), ways) * kRoundClocks +
+                                                            kFinishClocksPerPart * ways * strips * blocks);
+      const float busy_us = (overlapped(issue, latency) + kCrowdClocks * (per_sm - 1)) / card.clock_mhz;
       offer({.kernel = Kernel::kSkinny,
              .rows = rows,
              .tokens = tokens,
              .ways = ways,
-             .microseconds = kFixedUs + overlapped(busy_us, kPaddedMemory * load.memory_us)});
+             .microseconds = kFixedUs + overlapped(busy_us, load.memory_us)});
     }
   }
 }
 
 void offer_tiled(const Card& card, const Shape& shape, bool fp8, const Offer& offer) {
-  constexpr float kStartUs = 2.0;
-  constexpr float kAddPartsUs = 2.0;
-  constexpr float kTileDecodeClocks = 400;
-  constexpr float kTileClocksPerBlock = 30;
-  constexpr float kLoneWarpSlowdown = 1.4;
-  constexpr float kLatencyClocks = 1200;
-  constexpr float kStoreClocksPerToken = 30;
-  constexpr float kL2BytesPerClock = 24;
+  constexpr float kStartUs = 2.16;
+  constexpr float kAddPartsUs = 2.57;
+  constexpr float kTileDecodeClocks = 576;
+  constexpr float kTileClocksPerBlock = 133;
+  constexpr float kLoneWarpSlowdown = 1.14;
+  constexpr float kLatencyClocks = 540;
+  constexpr float kStoreClocksPerToken = 64;
+  constexpr float kL2BytesPerClock = 20.6;
   const Load load(card, shape);
   const int64_t input_bytes = fp8 ? fp8_input_bytes(shape.m, shape.k_tiles()) : 0;
   for (const int tokens : {32, 64, 128}) {

@@ -58,9 +58,9 @@ void run_kernel(const Call& call) {
 }  // namespace
 
 // Weights may be read early only if no kernel that can still be running writes them. That is certain when the
-// previous kernel is one of these GEMMs: they write no weights, and release their successor only once the
-// same holds for their own. Only a graph under capture tells what the previous kernel is; elsewhere the host
-// is too slow for it to matter.
+// previous kernel is one of these GEMMs: they write no weights, and release their successor only once all
+// before them has ended. Only a graph under capture tells what the previous kernel is; elsewhere the host is
+// too slow for it to matter.
 void run(const Card& card, const Plan& plan, const Problem& problem, void* scratch, void* stream) {
   thread_local std::optional<CaptureTail> last_gemm;
   const CaptureTail tail(stream);

@@ -1,7 +1,7 @@
 // Hopper's GEMM for up to 32 tokens. Its aim is that memory never idles, not even between two layers.
 //
 // A CTA takes half of an SM, so the next layer's CTA moves in beside it. The one that streams releases the
-// next kernel as it asks for its last weights, and the next fills its ring while this one finishes. Requests
+// next kernel as it nears its last weights, and the next fills its ring while this one finishes. Requests
 // are paced: only a little more is in flight than memory latency needs, because the loads on the critical
 // path (the input, the output, the end of the kernel) queue behind all of it.
 //
@@ -27,8 +27,9 @@ constexpr int kLoaderWarps = 2;
 // Of weights, per CTA, while the ring first fills. Measured on an H100: less starves memory, and more delays
 // the previous kernel.
 constexpr int kBytesInFlight = 30 * 1024;
-// The next kernel is released when this share of a CTA's weights is yet to be requested, to cover its launch.
-constexpr int kLeadDivisor = 4, kMaxLeadBytes = 56 * 1024;
+// The next kernel is released with this share of the stages yet to be requested. Later than that, some CTAs
+// have ended by the time it is placed, and their SMs get two of its CTAs while others get none.
+constexpr int kLeadDivisor = 4;
 
 struct Params {
   CUtensorMap input;
@@ -65,7 +66,6 @@ __device__ __forceinline__ void load_weights(const Params& p, const Work& work, 
       ptx::prefetch_l2(tile + group * group_bytes, min(p.in_flight * span, remaining));
     ptx::griddepcontrol_wait();
   }
-  const int lead = min(remaining / kLeadDivisor, divide_small(kMaxLeadBytes, p.groups));
   Ring landing = ring;
 #pragma unroll 1
   for (int i = 0; remaining > 0; ++i, tile += span, ring.advance()) {
@@ -80,11 +80,11 @@ __device__ __forceinline__ void load_weights(const Params& p, const Work& work, 
     for (int group = 0; group < groups; ++group, destination += span, source += group_bytes) {
       ptx::cp_async_bulk(destination, source, bytes, ring.full_barrier());
     }
-    if (remaining - span <= lead) ptx::griddepcontrol_launch_dependents();
   }
 }
 
 __device__ __forceinline__ void load_inputs(const Params& p, const Work& work, uint32_t smem, Ring ring) {
+  const int release = work.k_tiles.end - work.k_tiles.size() / kLeadDivisor - 2 * p.stage_tiles;
   ptx::prefetch_tensormap(&p.input);
   ptx::griddepcontrol_wait();
 #pragma unroll 1
@@ -94,6 +94,7 @@ __device__ __forceinline__ void load_inputs(const Params& p, const Work& work, u
     ptx::mbarrier_arrive_expect_tx(inputs_full(p, ring), p.stage_tiles * p.box_tokens * kTileK * 2);
     ptx::tma_load_3d(smem + ring.stage() * p.smem.stage, &p.input, 0, work.tokens.begin, 2 * k_tile,
                      inputs_full(p, ring));
+    if (k_tile >= release) ptx::griddepcontrol_launch_dependents();
   }
 }
 
