@@ -10,6 +10,10 @@
 
 namespace tcgen {
 
+__device__ __forceinline__ float widen(uint16_t bits, Dtype dtype) {
+  return dtype == Dtype::kBf16 ? float_of(bits << 16) : __half2float(__ushort_as_half(bits));
+}
+
 // What turns the sums of one weight row into outputs.
 struct alignas(8) RowTerms {
   float factor, bias;
@@ -36,8 +40,7 @@ struct PendingRow {
 
   template <class Decoder>
   __device__ __forceinline__ RowTerms terms(Dtype dtype) const {
-    return {Decoder::factor(info),
-            dtype == Dtype::kBf16 ? float_of(bias << 16) : __half2float(__ushort_as_half(bias))};
+    return {Decoder::factor(info), widen(bias, dtype)};
   }
 };
 

@@ -137,7 +137,7 @@ void offer_wgmma(const Card& card, const Shape& shape, bool fp8, const Offer& of
   // An E4M3 GEMM starts beside the rounding kernel, so it leaves that some room.
   const int smem_limit = card.smem_bytes - (fp8 ? 4608 : 0);
   const auto offer_stages = [&](Plan plan, bool sharing) {
-    const bool persistent = wgmma_is_persistent(plan.ways * plan.split_k, shape.n, shape.experts);
+    const bool persistent = wgmma_is_persistent(plan.ways * plan.split_k, shape.n);
     const int unit = plan.ways > 1 ? plan.ways * batches_per_tile : 1;
     plan.stages =
         fit_stages(unit, kMaxStages, sharing ? half_of_smem(card.smem_bytes) : smem_limit, [&](int stages) {

@@ -64,9 +64,7 @@ TCGEN_SHARED_FN int wgmma_max_warpgroups(bool fp8, int tokens) {
 inline constexpr int kWgmmaSharingTokens = 64;
 
 // Whether a CTA stores by TMA and walks many tiles. If not it takes one, which leaves through the inbox.
-TCGEN_SHARED_FN bool wgmma_is_persistent(int k_parts, int n, bool grouped) {
-  return k_parts == 1 && n % 8 == 0 && !grouped;
-}
+TCGEN_SHARED_FN bool wgmma_is_persistent(int k_parts, int n) { return k_parts == 1 && n % 8 == 0; }
 
 // Byte offsets; the inputs come first, and the inbox overlays all before `input_scales`.
 struct WgmmaSmem {

@@ -91,7 +91,11 @@ struct Walk {
     return {(index.row * p.multicast + pair_rank) * p.rows, tokens, expert};
   }
 
-  __device__ bool next(const Params& p) { return (tile += clusters) < p.order.count(); }
+  // For a whole warp. A grouped problem's surplus tiles come last.
+  __device__ bool next(const Params& p, int tile_tokens, Work& next_work) {
+    __syncwarp();
+    return (tile += clusters) < p.order.count() && (next_work = work(p, tile_tokens)).tokens.size() > 0;
+  }
 };
 
 template <class C>
@@ -102,7 +106,8 @@ __device__ __forceinline__ void load_input(const Params& p, Walk walk, Work work
   // SMs that this grid leaves idle.
   if (!C::kFp8) ptx::griddepcontrol_launch_dependents();
   const int first = walk.pair_rank * C::kTokens / 2;
-  for (;; work = walk.work(p, C::kTokens)) {
+  do {
+    if (!ptx::elect_sync()) continue;
 #pragma unroll 1
     for (int k = walk.k_tiles.begin * kTileK; k < walk.k_tiles.end * kTileK;
          k += kTileK / C::kBatchesPerTile) {
@@ -117,8 +122,7 @@ __device__ __forceinline__ void load_input(const Params& p, Walk walk, Work work
       }
       ring.advance();
     }
-    if (!walk.next(p)) return;
-  }
+  } while (walk.next(p, C::kTokens, work));
 }
 
 template <class C>
@@ -129,7 +133,7 @@ __device__ __forceinline__ void load_weights(const Params& p, Walk walk, Work wo
   // Loads that run ahead of the previous kernel's end delay it, so there are just enough to get started.
   int ahead = max(1, kHeadStartBytes / buffer_bytes);
   ptx::prefetch_tensormap(&p.weights);
-  if (!p.problem.offsets) {
+  if (!p.problem.offsets && ptx::elect_sync()) {
     const int rows = min(p.rows, weights.groups() * kGroupRows - work.first_row);
     if (rows > 0) ptx::prefetch_l2(weights.rows + work.first_row, rows * sizeof(RowInfo));
 #pragma unroll 1
@@ -140,7 +144,9 @@ __device__ __forceinline__ void load_weights(const Params& p, Walk walk, Work wo
     }
   }
   if (!p.weights_ready) ahead = 0;
-  for (int buffer = 0;; work = walk.work(p, C::kTokens)) {
+  int buffer = 0;
+  do {
+    if (!ptx::elect_sync()) continue;
     const int group = work.expert * weights.groups() + work.first_row / kGroupRows;
 #pragma unroll 1
     for (int k_tile = walk.k_tiles.begin; k_tile < walk.k_tiles.end; ++k_tile) {
@@ -157,8 +163,7 @@ __device__ __forceinline__ void load_weights(const Params& p, Walk walk, Work wo
         ring.advance();
       }
     }
-    if (!walk.next(p)) return;
-  }
+  } while (walk.next(p, C::kTokens, work));
 }
 
 // One lane's packed weights for a batch, on their way from shared memory to fragments.
@@ -319,6 +324,17 @@ class Multiplier {
   bool releases_;
 };
 
+// Stores a warpgroup's buffer of fewer than kStoreTokens tokens.
+__device__ __forceinline__ void store_ragged(const Problem& problem, Range tokens, int first_row,
+                                             uint32_t buffer) {
+  const int unit = threadIdx.x % 8, row = first_row + 8 * unit;
+#pragma unroll 1
+  for (int token = threadIdx.x % 128 / 8; token < tokens.size() && row < problem.weights.n; token += 16) {
+    auto* out = static_cast<uint16_t*>(problem.out) + int64_t(tokens.begin + token) * problem.weights.n + row;
+    *reinterpret_cast<uint4*>(out) = ptx::ld_shared_v4(buffer + token * 128 + (unit ^ token % 8) * 16);
+  }
+}
+
 // A warpgroup transposes its 64 rows through shared memory, a few tokens at a time, and TMA stores them.
 template <class C, Dtype kDtype>
 __device__ __forceinline__ void store_by_tma(const Params& p, const Work& work, const typename C::Sums& sums,
@@ -352,8 +368,15 @@ __device__ __forceinline__ void store_by_tma(const Params& p, const Work& work, 
     // One barrier says both that this buffer is written and that the next one has been read.
     if (leader) ptx::cp_async_bulk_wait_group_read<WgmmaSmem::kStoreBuffers - 2>();
     ptx::bar_sync(2 + warpgroup, 128);
+    const int token = work.tokens.begin + 8 * first, row = work.first_row + 64 * warpgroup;
+    if (p.problem.offsets && token + WgmmaSmem::kStoreTokens > work.tokens.end) {
+      // TMA would write on into the next expert's rows.
+      store_ragged(p.problem, {token, work.tokens.end}, row, buffer);
+      if (leader) ptx::cp_async_bulk_commit_group();
+      return;
+    }
     if (leader) {
-      ptx::tma_store_2d(&p.output, work.first_row + 64 * warpgroup, work.tokens.begin + 8 * first, buffer);
+      ptx::tma_store_2d(&p.output, row, token, buffer);
       ptx::cp_async_bulk_commit_group();
     }
   }
@@ -377,7 +400,8 @@ __device__ __forceinline__ void consume(const Params& p, Walk walk, Work work, u
   // With no bias, the inputs' arrival is proof enough that the previous kernel has ended.
   if (!p.weights_ready || problem.bias) ptx::griddepcontrol_wait();
 
-  for (int turn = 0;; work = walk.work(p, C::kTokens)) {
+  int turn = 0;
+  do {
     const int first_row = work.first_row + 16 * strip;
     LaneRows rows(problem.weights, work.expert, first_row);
     rows.load_bias(problem, work.expert, first_row);
@@ -422,8 +446,7 @@ __device__ __forceinline__ void consume(const Params& p, Walk walk, Work work, u
     } else {
       store_by_tma<C, Dtype::kFp16>(p, work, sums, low, high, input_scales, smem, warp, turn);
     }
-    if (!walk.next(p)) break;
-  }
+  } while (walk.next(p, C::kTokens, work));
   // Shared memory must outlive the stores' reads and the other CTA's arrivals.
   if (p.multicast > 1) ptx::barrier_cluster_arrive_relaxed();
   ptx::cp_async_bulk_wait_group_read<0>();
@@ -455,10 +478,8 @@ __global__ void __launch_bounds__(C::kMaxThreads, C::kCtasPerSm)
 
   if (warp >= consumer_warps) {
     ptx::setmaxnreg_dec<C::kProducerRegisters>();
-    if (warp == consumer_warps && ptx::elect_sync())
-      load_input<C>(p, walk, work, ptx::shared_address(smem), ring);
-    if (warp == consumer_warps + 1 && ptx::elect_sync())
-      load_weights<C>(p, walk, work, ptx::shared_address(smem), ring);
+    if (warp == consumer_warps) load_input<C>(p, walk, work, ptx::shared_address(smem), ring);
+    if (warp == consumer_warps + 1) load_weights<C>(p, walk, work, ptx::shared_address(smem), ring);
   } else {
     ptx::setmaxnreg_inc<C::kConsumerRegisters>();
     consume<C>(p, walk, work, smem, ring, warp);
@@ -472,7 +493,7 @@ void run_wgmma(const Call& call) {
   const Problem& problem = call.problem;
   const Weights& weights = problem.weights;
   const bool fp8 = plan.kernel == Kernel::kWgmmaFp8;
-  const bool persistent = wgmma_is_persistent(plan.ways * plan.split_k, weights.n, problem.offsets);
+  const bool persistent = wgmma_is_persistent(plan.ways * plan.split_k, weights.n);
   Params p{.problem = problem,
            .order = {ceil_div(weights.n, plan.rows * plan.multicast),
                      count_token_tiles(problem.m, problem.experts, plan.tokens)},
@@ -485,6 +506,7 @@ void run_wgmma(const Call& call) {
            .multicast = plan.multicast,
            .tma_store = persistent,
            .weights_ready = call.weights_ready || fp8};
+  if (problem.offsets) p.order.band = 1;
   const Input input = prepare_input(call);
   const int element = fp8 ? 1 : 2;
   p.input = tensor_map(input.bytes,

@@ -121,15 +121,11 @@ class FP4Experts(nn.Module):
 
         Without them each expert takes an equal share of the rows, in order, as in Llama 4.
         """
-        experts = torch.arange(self.num_experts + 1, device=hidden_states.device, dtype=torch.int32)
         if top_k_index is None or top_k_weights is None:
+            experts = torch.arange(self.num_experts + 1, device=hidden_states.device, dtype=torch.int32)
             return self._project(hidden_states, experts * (len(hidden_states) // self.num_experts))
-        tokens, k = top_k_index.shape
-        chosen, order = top_k_index.flatten().int().sort(stable=True)
-        offsets = torch.searchsorted(chosen, experts, out_int32=True)
-        by_expert = self._project(hidden_states.index_select(0, order // k), offsets)
-        by_token = torch.empty_like(by_expert).index_copy_(0, order, by_expert).unflatten(0, (tokens, k))
-        return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+        offsets, tokens, places = ops.route(top_k_index, self.num_experts)
+        return ops.combine(self._project(hidden_states.index_select(0, tokens), offsets), places, top_k_weights)
 
     def _project(self, rows: Tensor, offsets: Tensor) -> Tensor:
         return self.down(self.activation(self.up(rows, offsets)), offsets)
