@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 import tcgen_ops
@@ -249,7 +250,6 @@ def test_rotations_made_by_compressed_tensors(settings, location, tmp_path):
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4"])
 def test_files_written_by_torchao(format, tmp_path):
     workflow = pytest.importorskip("torchao.prototype.mx_formats")
-    from safetensors.torch import save_file
     from torchao.core.config import config_to_dict
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
     from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor, per_tensor_amax_to_scale
@@ -278,6 +278,24 @@ def test_files_written_by_torchao(format, tmp_path):
         loaded = tcgen_ops.from_pretrained(folder, dtype=torch.float32)
         loaded.model.rotary_emb = model.model.rotary_emb
         assert distance(logits(loaded), logits(model)) < 1e-5
+
+
+def test_torchaos_layout(tmp_path):
+    def encode(weight):
+        tensors, value = modelopt_nvfp4(weight)
+        scales = storage._swizzle(tensors["weight_scale"].view(torch.uint8)).view(torch.float8_e4m3fn).view(-1, 16)
+        parts = {"qdata": tensors["weight"], "scale": scales, "per_tensor_scale": tensors["weight_scale_2"]}
+        return {f"_weight_{name}": part for name, part in parts.items()}, value
+
+    config = {"quant_method": "torchao", "quant_type": {"default": {"_type": "NVFP4WeightOnlyConfig"}}}
+    expected = write(tmp_path, {"quantization_config": config}, lambda key: encode)
+    tensors = {key: tensor.clone() for key, tensor in all_tensors(tmp_path).items()}
+    layers = [key for key in tensors if key.endswith("_proj.weight")]
+    header = dict.fromkeys(layers, json.dumps({"_data": {"is_swizzled_scales": True}}))
+    save_file(
+        {key: tensor for key, tensor in tensors.items() if key not in layers}, tmp_path / "model.safetensors", header
+    )
+    assert_loads(tmp_path, expected, 16)
 
 
 @given(st.integers(1, 300), st.integers(1, 11), st.data())
