@@ -6,7 +6,7 @@ DEMO_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_OUT := build/demo-nvfp4
 NATIVE := $(shell find csrc tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp' -o -name '*.h')
 
-.PHONY: build demo test lint format
+.PHONY: build test-older-cards sanitize demo test lint format
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -24,6 +24,20 @@ demo: build
 
 test: build
 	$(BIN)/python -m pytest
+
+# Runs the code of older cards, from its PTX and within their shared memory, on the card that is present.
+test-older-cards: .venv/installed
+	for card in 7.5 8.0 8.6 8.9; do \
+	  TORCH_CUDA_ARCH_LIST=$$card $(BIN)/python setup.py --quiet build_ext && \
+	  TCGEN_OPS_LIBRARY=build/native_$$(echo $$card | tr -d .)/_C.abi3.so \
+	    $(BIN)/python -m pytest -m gpu tests/ops tests/nn/test_linear.py || exit; \
+	done
+
+sanitize: build
+	for tool in memcheck racecheck synccheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --kernel-name kns=tcgen $(BIN)/python -m tests.sanitize || exit; \
+	done
 
 lint: .venv/installed
 	$(BIN)/ruff check .

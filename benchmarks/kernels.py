@@ -29,6 +29,11 @@ SUITES = {
         [(37888, 3584), (3584, 18944), (3584, 14336), (9216, 3072), (1024, 3072), (5120, 2880)],
         [3, 24, 100, 700, 3000],
     ),
+    # Small steps in M, to see whether time ever falls as M grows.
+    "steps": (
+        [(4096, 4096), (9216, 3072), (3584, 14336)],
+        sorted({round(2 ** (step / 3)) for step in range(36)} | {17, 33, 65, 129, 257}),
+    ),
 }
 EXACT_ERROR, ROUNDED_ERROR = 0.006, 0.06
 
@@ -98,7 +103,7 @@ def host_times(dtype: torch.dtype) -> dict[str, float]:
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["main", "held-out"])
     parser.add_argument("--rows", type=int, nargs="+", help="in place of the suite's")
     parser.add_argument("--format", default="nvfp4")
     parser.add_argument("--dtype", default="bfloat16")
@@ -113,6 +118,7 @@ def main() -> None:
     result = {
         "card": torch.cuda.get_device_name(),
         "torch": torch.__version__,
+        "memory_gb_per_s": ops.card().memory_gb_per_s,
         "host": host_times(dtype),
         "cells": cells,
     }

@@ -1,9 +1,10 @@
-"""One layer of experts, routing included, beside each of transformers' bf16 implementations.
+"""One layer of experts, routing included, beside each of transformers' bf16 implementations and Humming's kernel.
 
 python -m benchmarks.moe [--model qwen3-30b-a3b gpt-oss-20b] [--tokens 1 16 256 4096]
 """
 
 import argparse
+import copy
 import statistics
 import time
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from typing import Any
 
 import torch
 
+from benchmarks.kernels import check
+from benchmarks.peers import Humming
 from benchmarks.timing import Call, Replay, microseconds
 from tcgen_ops.formats import FORMATS
 from tcgen_ops.hf import shapes
@@ -21,11 +24,31 @@ ROUTINGS = 16
 GATHERED_BYTES = 8e9
 
 
-def experts_of(name: str, format: str | None, activation_bits: int) -> Any:
+def experts_of(name: str, format: str | None) -> Any:
     config = shapes.config_of(name)
     config.num_hidden_layers, config.vocab_size = 1, 128
-    model: Any = shapes.random_model(config, "cuda", torch.bfloat16, format, activation_bits)
-    return model.model.layers[0].mlp.experts
+    model: Any = shapes.random_model(config, "cuda", torch.bfloat16, format, 16)
+    experts = model.model.layers[0].mlp.experts
+    for parameter_name, parameter in experts.named_parameters():
+        if parameter_name.endswith("bias"):
+            parameter.zero_()  # so that the peer's result can be checked
+    return experts
+
+
+def with_floor(packed: Any, activation_bits: int) -> Any:
+    twin = copy.deepcopy(packed)
+    twin.up.activation_bits = twin.down.activation_bits = activation_bits
+    return twin
+
+
+def on_humming(packed: Any, rows: Sequence[int]) -> Any:
+    """The same routing and activation around Humming's grouped kernel, which is spared the biases."""
+    twin = copy.deepcopy(packed)
+    twin.up, twin.down = (
+        Humming(part.quantized_weight(), torch.bfloat16, rows, experts=packed.num_experts)
+        for part in (packed.up, packed.down)
+    )
+    return twin
 
 
 def routings(config: Any, experts: int, tokens: int) -> list[tuple[torch.Tensor, ...]]:
@@ -76,21 +99,28 @@ def main() -> None:
     parser.add_argument("--model", nargs="+", default=["qwen3-30b-a3b", "gpt-oss-20b"])
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 4, 16, 256, 4096])
     parser.add_argument("--format", choices=FORMATS, default="nvfp4")
-    parser.add_argument("--activation-bits", type=int, default=4)
+    parser.add_argument("--no-humming", action="store_true")
     args = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; us in a graph (us eager)")
     for name in args.model:
-        packed, dense = experts_of(name, args.format, args.activation_bits), experts_of(name, None, 16)
+        packed, dense = experts_of(name, args.format), experts_of(name, None)
+        ours = {"16 bits": packed, "default floor": with_floor(packed, 4)}
+        rows = [tokens * dense.config.num_experts_per_tok for tokens in args.tokens]
+        peer = None if args.no_humming else on_humming(packed, rows)
         for tokens in args.tokens:
             inputs = routings(dense.config, dense.num_experts, tokens)
-            times = {args.format: best_microseconds(packed, inputs)}
+            times = {way: best_microseconds(layer, inputs) for way, layer in ours.items()}
+            for pdl in (False, True) if peer else ():
+                assert peer is not None
+                peer.up.pdl = peer.down.pdl = pdl
+                check("Humming", partial(peer, *inputs[0]), packed(*inputs[0]).float(), 0.02)
+                times["humming" + "+pdl" * pdl] = best_microseconds(peer, inputs)
             gathered = inputs[0][1].numel() * dense.gate_up_proj[0].nbytes
             for implementation in ("eager", "grouped_mm", *(["batched_mm"] if gathered < GATHERED_BYTES else [])):
                 dense.config._experts_implementation = implementation
-                times[implementation] = best_microseconds(dense, inputs)
-            ours, *theirs = (min(pair) for pair in times.values())
-            cells = ", ".join(f"{way} {best:.0f} ({eager:.0f})" for way, (best, eager) in times.items())
-            print(f"{name}, {tokens} tokens: {cells}; {min(theirs) / ours:.2f}x the fastest in bf16", flush=True)
+                times[implementation] = best_microseconds(dense, inputs[:2] if implementation == "eager" else inputs)
+            cells = ", ".join(f"{way} {best:.1f} ({eager:.0f})" for way, (best, eager) in times.items())
+            print(f"{name}, {tokens} tokens: {cells}", flush=True)
 
 
 if __name__ == "__main__":

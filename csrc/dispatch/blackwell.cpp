@@ -90,10 +90,7 @@ void offer_mma_fp4(const Card& card, const Shape& shape, const Offer& offer) {
 }  // namespace
 
 void offer_fp4(const Card& card, const Shape& shape, const Offer& offer) {
-  // Decoding is bound by reading the weights, so rounding its input would cost accuracy and a launch for
-  // nothing.
-  constexpr int kDecodeRows = 16;
-  if (!card.native || !card.trusts_fp4 || shape.activation_bits > 4 || shape.m <= kDecodeRows) return;
+  if (!card.native || !card.trusts_fp4 || shape.activation_bits > 4) return;
   if (card.sm / 10 == 10 || card.sm / 10 == 11) offer_tcgen05(card, shape, offer);
   if (card.sm / 10 == 12) offer_mma_fp4(card, shape, offer);
 }

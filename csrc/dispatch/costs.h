@@ -11,7 +11,7 @@
 namespace tcgen {
 
 // The time of two things that overlap, but never perfectly.
-inline float overlapped(float a, float b) { return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b)); }
+inline float overlapped(double a, double b) { return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b)); }
 
 inline float ceil_ratio(float a, float b) { return std::ceil(a / b); }
 

@@ -43,7 +43,7 @@ float stream_microseconds(const Card& card, const Shape& shape, const Load& load
                        kFinishUsPerBlock * blocks + kSplitUs * std::log2(plan.split_k);
   const float busy_us = (per_sm + kOddRound * (per_sm > 2)) / resident * cta_us + kPairedUs * (per_sm >= 2);
   // The ring decouples the two, so they overlap better than elsewhere.
-  return std::sqrt(overlapped(busy_us * busy_us, load.memory_us * load.memory_us));
+  return std::sqrt(overlapped(double(busy_us) * busy_us, double(load.memory_us) * load.memory_us));
 }
 
 float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan,

@@ -16,7 +16,10 @@ std::string Plan::name() const {
 
 void candidates(const Card& card, const Shape& shape, const Offer& offer) {
   if (shape.dtype == Dtype::kFp32 || (shape.dtype == Dtype::kBf16 && card.code_sm < 80)) return;
-  const bool may_round = shape.activation_bits <= 8;
+  // Decoding is bound by reading the weights, so rounding its input would cost accuracy and a launch for
+  // nothing.
+  constexpr int kDecodeRows = 16;
+  const bool may_round = shape.activation_bits <= 8 && shape.m > kDecodeRows;
   offer_skinny(card, shape, offer);
   offer_tiled(card, shape, false, offer);
   if (card.code_sm == 89 && may_round) offer_tiled(card, shape, true, offer);
@@ -25,7 +28,7 @@ void candidates(const Card& card, const Shape& shape, const Offer& offer) {
     offer_wgmma(card, shape, false, offer);
     if (may_round) offer_wgmma(card, shape, true, offer);
   }
-  offer_fp4(card, shape, offer);
+  if (may_round) offer_fp4(card, shape, offer);
 }
 
 std::optional<Plan> choose(const Card& card, const Shape& shape) {

@@ -1,17 +1,19 @@
-"""Compares every FP4 x FP4 plan of a card with the reference. `first_use` runs `main` in a child process."""
+"""Compares a card's plans with the reference. `first_use` runs `main`, on the FP4 x FP4 ones, in a child process."""
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tcgen_ops.formats import FORMATS, QuantizedWeight, simulate_fp4_input
+from tcgen_ops.formats import FORMATS, QuantizedWeight, simulate_fp4_input, simulate_fp8_input, simulate_fp8_weight
 from tcgen_ops.ops import first_use, fp4_speed, layout, plans
 from tcgen_ops.ops.matmul import run_plan
+from tcgen_ops.ops.plans import Plan
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Case:
     n: int
     k: int
     experts: int = 0
+    activation_bits: int = 4
 
     def __str__(self) -> str:
         experts = f" in {self.experts} experts" if self.experts else ""
@@ -62,14 +65,17 @@ def _random_weight(case: Case, generator: torch.Generator) -> QuantizedWeight:
 class Reference:
     """`x @ weight.T + bias`, give or take the output's own rounding and fp32 sums that round toward zero."""
 
-    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype) -> None:
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor, dtype: torch.dtype, activation_bits: int = 4) -> None:
         x, weight, bias, limits = x.double(), weight.double(), bias.double(), torch.finfo(dtype)
         self.expected = torch.addmm(bias, x, weight.T)
-        self.slack = torch.addmm(bias.abs(), x.abs(), weight.abs().T).mul_((x.shape[1] / 64 + 8) * 2.0**-23)
+        # An MMA takes 256 bits of each row. One on E4M3 keeps only 13 fraction bits of its 32 products and its sum.
+        drift = 2.0**-8 if activation_bits == 8 else (x.shape[1] * activation_bits / 256 + 8) * 2.0**-23
+        self.slack = torch.addmm(bias.abs(), x.abs(), weight.abs().T).mul_(drift)
         self.slack.add_(self.expected.abs().add_(limits.tiny), alpha=limits.eps / 2)
 
     def error_of(self, out: Tensor) -> str | None:
-        wrong = ~torch.where(self.expected.isnan(), out.isnan(), (out - self.expected).abs_() <= self.slack)
+        near = torch.where(self.expected.isinf(), out == self.expected, (out - self.expected).abs_() <= self.slack)
+        wrong = ~torch.where(self.expected.isnan(), out.isnan(), near)
         if not wrong.any():
             return None
         row, column = wrong.nonzero()[0].tolist()
@@ -93,33 +99,37 @@ class Trial:
         self.tiles, self.rows = map(torch.stack, zip(*map(layout.pack, self.weights), strict=True))
         self.bias = normal(len(self.weights), case.n).to(case.dtype)
         x = normal(case.m, case.k) * normal(case.m, 1).clamp(-2, 2).exp() * normal(case.k).clamp(-2, 2).exp()
-        x[1], x[2, 0], x[3, -1], x[4, 0] = 0, 10000, torch.nan, torch.inf
+        x[1:2], x[2:3, 0], x[3:4, -1], x[4:5, 0] = 0, 10000, torch.nan, torch.inf
         self.x = x.to(case.dtype)
-        self.rounded = simulate_fp4_input(self.x, case.format)
+        bits = case.activation_bits
+        self.rounded = {4: partial(simulate_fp4_input, format=case.format), 8: simulate_fp8_input, 16: Tensor.float}[
+            bits
+        ](self.x)
         # The first expert has one row, the second none, and the others ever more.
         later = [1 + (case.m - 1) * expert**2 // (case.experts - 2) ** 2 for expert in range(1, case.experts - 1)]
         self.starts = [0, 1, 1, *later] if case.experts else [0, case.m]
         self.offsets = torch.tensor(self.starts, dtype=torch.int32, device=device) if case.experts else None
         self._references = [
-            Reference(rows, weight.dequantize(), bias, case.dtype)
+            Reference(rows, simulate_fp8_weight(weight) if bits == 8 else weight.dequantize(), bias, case.dtype, bits)
             for rows, weight, bias in zip(
                 self.rounded.tensor_split(self.starts[1:-1]), self.weights, self.bias, strict=True
             )
         ]
 
-    def fp4_plans(self) -> list[plans.Plan]:
+    def plans(self) -> list[Plan]:
+        """Those that round the input as the case says, the fastest first."""
         case = self.case
         card = plans.card(self.x.device)
         offered = plans.candidates(card, case.format, case.dtype, 4, case.m, case.n, case.k, case.experts)
-        return [plan for plan in offered if plan.activation_bits == 4]
+        return [plan for plan in offered if plan.activation_bits == case.activation_bits]
 
-    def soil_memory(self, plan: plans.Plan) -> None:
+    def soil_memory(self, plan: Plan) -> None:
         """The allocator hands these blocks to the next run, so whatever it fails to write reads as NaN."""
         sizes = (2 * self.case.m * self.case.n, plan.scratch_bytes)
         for block in [self.tiles.new_empty(size) for size in sizes]:
             block.fill_(0xFF)
 
-    def run(self, plan: plans.Plan) -> Tensor:
+    def run(self, plan: Plan) -> Tensor:
         tiles = self.tiles if self.case.experts else self.tiles[0]
         return run_plan(plan.name, self.x, tiles, self.rows, self.bias, self.case.n, self.offsets)
 
@@ -127,20 +137,21 @@ class Trial:
         errors = map(Reference.error_of, self._references, out.tensor_split(self.starts[1:-1]))
         return next(filter(None, errors), None)
 
+    def fault_of(self, plan: Plan) -> str | None:
+        self.soil_memory(plan)
+        # Back to back, so that each run overlaps the end of the one before.
+        outputs = [self.run(plan).view(torch.int16) for _ in range(3)]
+        repeats = all(torch.equal(output, outputs[0]) for output in outputs)
+        return self.error_of(outputs[0].view(self.case.dtype)) if repeats else "repeated runs differ"
+
 
 def sweep(device: torch.device, full: bool) -> Iterator[dict[str, Any]]:
     """Names each launch before it starts, so that a crash or a hang can be laid at its door."""
     for case in cases(plans.card(device).sms, full):
         trial = Trial(case, device)
-        for plan in trial.fp4_plans():
+        for plan in trial.plans():
             yield {"running": f"{plan.name} on {case}"}
-            trial.soil_memory(plan)
-            # Back to back, so that each run overlaps the end of the one before.
-            outputs = [trial.run(plan).view(torch.int16) for _ in range(3)]
-            torch.cuda.synchronize(device)
-            repeats = all(torch.equal(output, outputs[0]) for output in outputs)
-            fault = trial.error_of(outputs[0].view(case.dtype)) if repeats else "repeated runs differ"
-            yield {"plan": plan.name, "case": str(case), "fault": fault}
+            yield {"plan": plan.name, "case": str(case), "fault": trial.fault_of(plan)}
 
 
 def main(index: int, full: bool) -> None:

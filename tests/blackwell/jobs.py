@@ -44,7 +44,7 @@ def many_tiles(format):
     """Every tiling under every kind of seed, on a card so small that each CTA gets many tiles."""
     _trust()
     trial = Trial(Case(format, torch.bfloat16, 530, 296, 600), DEVICE)
-    for index, plan in enumerate(trial.fp4_plans()):
+    for index, plan in enumerate(trial.plans()):
         yield from _tried(trial, plan, [4 * index + seed for seed in SEEDS])
 
 
@@ -52,7 +52,7 @@ def edges(format):
     _trust()
     for turn, shape in enumerate([*conformance.EDGE_SHAPES, (150, 100, 1100)]):
         trial = Trial(Case(format, (torch.float16, torch.bfloat16)[turn % 2], *shape), DEVICE, turn)
-        for index, plan in enumerate(trial.fp4_plans()):
+        for index, plan in enumerate(trial.plans()):
             yield from _tried(trial, plan, [turn + index])
 
 
@@ -61,7 +61,7 @@ def full_size():
     _trust()
     for turn, shape in enumerate(conformance.LARGE_SHAPES):
         trial = Trial(Case(list(formats.FORMATS)[turn % 2], torch.bfloat16, *shape), DEVICE, turn)
-        yield from _tried(trial, trial.fp4_plans()[0], [4 * turn])
+        yield from _tried(trial, trial.plans()[0], [4 * turn])
 
 
 def _layer_error(layer, x, out):
@@ -113,7 +113,7 @@ def planted(format, plan_start):
     _trust()
     for seed in (0, 1, 2, 3, 5, 6, 7):
         trial = Trial(Case(format, torch.bfloat16, 512, 296, 1700), DEVICE, seed)
-        plan = next(plan for plan in trial.fp4_plans() if plan.name.startswith(plan_start))
+        plan = next(plan for plan in trial.plans() if plan.name.startswith(plan_start))
         yield (complaint := next(_tried(trial, plan, [seed])))
         if complaint:
             return

@@ -9,12 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tcgen_ops import formats, ops
-
-
-def imagined(sm, sms, smem_kib, memory_gb_per_s, clock_mhz):
-    clusters = tuple(sms // size * size for size in range(1, 9))
-    return ops.Card(sm, sm, True, sms, smem_kib * 1024, memory_gb_per_s, clock_mhz, clusters)
-
+from tests.cards import imagined
 
 B200 = imagined(100, 148, 227, 7700, 1965)
 RTX_5090 = imagined(120, 170, 99, 1792, 2407)

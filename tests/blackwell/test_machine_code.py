@@ -1,11 +1,7 @@
 """What can be read off the built library without a GPU."""
 
-import os
 import re
-import shutil
-import subprocess
 from functools import cache
-from importlib.util import find_spec
 
 import pytest
 
@@ -13,18 +9,10 @@ from tcgen_ops.ops import library
 from tests.blackwell import build
 from tests.blackwell.faults import FAULTS
 from tests.blackwell.rewrite import rewrite
+from tests.cards import cuobjdump
 
 # The cards that bring a target into the build, the namespace of its GEMMs, and how many there are.
 TARGETS = {"100": ({100, 103}, "sm100", 4), "110": ({110}, "sm100", 4), "120": ({120, 121}, "sm120", 8)}
-
-
-def cuobjdump(*options):
-    from_pypi = (spec := find_spec("nvidia")) and spec.submodule_search_locations
-    path = os.pathsep.join([*(f"{folder}/cu13/bin" for folder in from_pypi or []), os.environ["PATH"]])
-    if not (shutil.which("cuobjdump", path=path) and shutil.which("nvdisasm", path=path)):
-        pytest.skip("needs cuobjdump and nvdisasm")
-    command = ["cuobjdump", *options, library.PATH]
-    return subprocess.run(command, env=os.environ | {"PATH": path}, capture_output=True, text=True, check=True).stdout
 
 
 @cache
