@@ -12,7 +12,7 @@ from tcgen_ops.formats import NVFP4, QuantizedWeight
 
 
 class Humming(nn.Module):
-    """A layer, or with `experts` a grouped one over their stacked rows. Only the kernels for `row_counts` are compiled."""
+    """A layer, or with `experts` a grouped one over their stacked rows. Only `row_counts` get kernels."""
 
     def __init__(
         self,

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from itertools import product
 from typing import Any
 
@@ -102,9 +101,8 @@ class Trial:
         x[1:2], x[2:3, 0], x[3:4, -1], x[4:5, 0] = 0, 10000, torch.nan, torch.inf
         self.x = x.to(case.dtype)
         bits = case.activation_bits
-        self.rounded = {4: partial(simulate_fp4_input, format=case.format), 8: simulate_fp8_input, 16: Tensor.float}[
-            bits
-        ](self.x)
+        rounded = simulate_fp8_input(self.x) if bits == 8 else self.x
+        self.rounded = simulate_fp4_input(self.x, case.format) if bits == 4 else rounded
         # The first expert has one row, the second none, and the others ever more.
         later = [1 + (case.m - 1) * expert**2 // (case.experts - 2) ** 2 for expert in range(1, case.experts - 1)]
         self.starts = [0, 1, 1, *later] if case.experts else [0, case.m]
