@@ -23,6 +23,8 @@ using torch::stable::accelerator::DeviceGuard;
 
 // Leaves room for the padding of tiles in 32-bit indices.
 inline constexpr int64_t kMaxExtent = std::numeric_limits<int>::max() - 1024;
+// Keeps the bytes of one group of rows within 32 bits.
+inline constexpr int64_t kMaxInputs = 1 << 26;
 
 template <class... Parts>
 void require(bool condition, const Parts&... parts) {
@@ -58,8 +60,8 @@ inline Tensor as_contiguous(const Tensor& tensor) {
 // `experts` is the length of the leading dimension of stacked weights, or 0 if there is none.
 inline Weights to_weights(const Tensor& tiles, const Tensor& rows, int64_t n, int64_t k,
                           int64_t experts = 0) {
-  require(n >= 0 && k >= 0 && n <= kMaxExtent && k <= kMaxExtent, "a layer has at most ", kMaxExtent,
-          " inputs and outputs, got ", k, " and ", n);
+  require(n >= 0 && k >= 0 && n <= kMaxExtent && k <= kMaxInputs, "a layer has at most ", kMaxInputs,
+          " inputs and ", kMaxExtent, " outputs, got ", k, " and ", n);
   const auto sizes = tiles.sizes();
   const size_t first = experts > 0;
   require(sizes.size() == first + 3 && tiles.scalar_type() == ScalarType::Byte && tiles.is_contiguous() &&

@@ -53,6 +53,8 @@ Card probe_card() {
   card.smem_bytes = std::min(attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin), smem_limit(card.code_sm));
   card.memory_gb_per_s =
       attribute(cudaDevAttrMemoryClockRate) / 1000 * attribute(cudaDevAttrGlobalMemoryBusWidth) / 4000;
+  constexpr int kIntegratedGbPerS = 273;  // of GB10 and Thor, in case an integrated card reports no clock
+  if (!card.memory_gb_per_s) card.memory_gb_per_s = kIntegratedGbPerS;
   card.clock_mhz = attribute(cudaDevAttrClockRate) / 1000;
   card.cluster_sms[0] = card.sms;
   if (card.code_sm < 90) return card;
@@ -62,8 +64,9 @@ Card probe_card() {
     int clusters;
     with_config({.grid = dim3(size), .threads = 32, .smem_bytes = card.smem_bytes, .cluster = size},
                 [&](const auto& config) {
-                  check(cudaOccupancyMaxActiveClusters(&clusters, probe_kernel, &config),
-                        "querying the card");
+                  // A part of a card may be too small for a size, which then stays at zero.
+                  if (cudaOccupancyMaxActiveClusters(&clusters, probe_kernel, &config) != cudaSuccess)
+                    clusters = 0, cudaGetLastError();
                 });
     card.cluster_sms[size - 1] = clusters * size;
   }

@@ -63,7 +63,7 @@ void run_kernel(const Call& call) {
 // too slow for it to matter.
 void run(const Card& card, const Plan& plan, const Problem& problem, void* scratch, void* stream) {
   thread_local std::optional<CaptureTail> last_gemm;
-  const CaptureTail tail(stream);
+  const CaptureTail tail(stream);  // also gives a new thread the context that encoding a tensor map needs
   run_kernel({card, plan, problem, scratch, stream, tail.node && tail == last_gemm});
   if (tail.capturing) last_gemm = CaptureTail(stream);
 }

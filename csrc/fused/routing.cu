@@ -62,8 +62,9 @@ __global__ void __launch_bounds__(kCombineThreads) combine_kernel(const Combinin
 #pragma unroll 4
   for (int pair = token * c.top_k; pair < (token + 1) * c.top_k; ++pair) {
     const float weight = load_as_float(c.weights, c.weight_dtype, pair);
-    const uint4 row = *reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(c.rows) +
-                                                      int64_t(c.places[pair]) * c.width + column);
+    const uint4 row = *reinterpret_cast<const uint4*>(
+        static_cast<const uint16_t*>(c.rows) +
+        std::clamp<int64_t>(c.places[pair], 0, c.tokens * c.top_k - 1) * c.width + column);
     const uint32_t words[4] = {row.x, row.y, row.z, row.w};
 #pragma unroll
     for (int i = 0; i < 8; ++i) sums[i] = fmaf(weight, widen(words[i / 2] >> i % 2 * 16, c.dtype), sums[i]);

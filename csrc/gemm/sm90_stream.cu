@@ -153,7 +153,8 @@ __device__ __forceinline__ void multiply(const Params& p, const Work& work, uint
         mma_block<kDtype>(sums[2 * block + 1], fragments[1], first, second);
       }
     }
-    __syncwarp();
+    // Not __syncwarp, which compiles to nothing here and so leaves compute-sanitizer seeing a race.
+    ptx::bar_sync(2 + team.way * p.groups + team.index, 32);
     if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(ring.empty_barrier());
   }
 

@@ -522,12 +522,14 @@ void run_wgmma(const Call& call) {
                            int64_t(weights.k_tiles) * lines * 128, plan.rows / kGroupRows}},
                          CU_TENSOR_MAP_SWIZZLE_NONE);
   const int cluster = plan.split_k * plan.multicast;
+  const bool sharing = !fp8 && plan.tokens == kWgmmaSharingTokens && plan.rows * plan.ways <= 128 &&
+                       p.smem.total <= half_of_smem(call.card.smem_bytes);
   int clusters = p.order.count();
   if (p.tma_store) {
     p.output = tensor_map(problem.out,
                           {{weights.n, 2, 64}, {problem.m, int64_t(weights.n) * 2, WgmmaSmem::kStoreTokens}},
                           CU_TENSOR_MAP_SWIZZLE_128B);
-    clusters = std::min(clusters, call.card.cluster_sms[cluster - 1] / cluster);
+    clusters = std::min(clusters, call.card.cluster_sms[cluster - 1] / cluster * (sharing ? 2 : 1));
   }
   const Launch how{.grid = dim3(clusters * cluster),
                    .threads = 2 * plan.rows * plan.ways + 128,
@@ -544,8 +546,7 @@ void run_wgmma(const Call& call) {
     }
     select_dtype(problem.dtype, [&](auto dtype) {
       constexpr Operand kOperand = dtype() == Dtype::kBf16 ? Operand::kBf16 : Operand::kFp16;
-      if (plan.tokens == kWgmmaSharingTokens && how.threads <= 384 &&
-          how.smem_bytes <= half_of_smem(call.card.smem_bytes)) {
+      if (sharing) {
         return launch<wgmma_kernel<Config<kOperand, format(), kWgmmaSharingTokens, 2>>>(how, p);
       }
       select<64, 96, 128, 160, 192, 224, 256>(plan.tokens, [&](auto tokens) {

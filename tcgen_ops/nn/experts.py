@@ -122,6 +122,8 @@ class FP4Experts(nn.Module):
         Without them each expert takes an equal share of the rows, in order, as in Llama 4.
         """
         if top_k_index is None or top_k_weights is None:
+            if len(hidden_states) % self.num_experts:
+                raise ValueError(f"{len(hidden_states)} rows cannot be shared equally by {self.num_experts} experts")
             experts = torch.arange(self.num_experts + 1, device=hidden_states.device, dtype=torch.int32)
             return self._project(hidden_states, experts * (len(hidden_states) // self.num_experts))
         offsets, tokens, places = ops.route(top_k_index, self.num_experts)

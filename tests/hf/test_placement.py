@@ -89,5 +89,6 @@ def test_an_offloaded_model_never_fills_the_gpu(tmp_path):
     before = torch.cuda.memory_allocated()
     loaded = tcgen_ops.from_pretrained(tmp_path, device_map={"model": "cpu", "lm_head": 0})
     assert torch.cuda.max_memory_allocated() - before < 0.5 * stored_bytes(model)
+    resident = tcgen_ops.from_pretrained(tmp_path, device_map="cuda")
     with torch.no_grad():
-        assert distance(loaded(INPUT_IDS).logits.cpu(), logits(model.cuda())) < 2e-2
+        assert distance(loaded(INPUT_IDS).logits.cpu(), logits(resident)) < 2e-2

@@ -232,6 +232,14 @@ def test_threads_and_streams_at_once(device):
 
 
 @pytest.mark.gpu
+def test_a_new_thread_may_call_it_first():
+    layer, x = make("cuda", k=1024, n=1024), torch.randn(300, 1024, device="cuda", dtype=torch.float16)
+    expected = layer(x).clone()  # leaves a free block, so that the thread allocates without calling CUDA
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(layer, x).result().equal(expected)
+
+
+@pytest.mark.gpu
 def test_carries_on_after_running_out_of_memory():
     layer, x = make("cuda", k=8, n=100000), torch.randn(4, 8, device="cuda", dtype=torch.float16)
     with pytest.raises(RuntimeError, match=r"(?i)memory"):
