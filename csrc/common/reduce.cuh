@@ -7,6 +7,11 @@
 
 namespace tcgen {
 
+__device__ __forceinline__ void add_bits(float (&total)[4], uint4 bits) {
+  total[0] += __uint_as_float(bits.x), total[1] += __uint_as_float(bits.y);
+  total[2] += __uint_as_float(bits.z), total[3] += __uint_as_float(bits.w);
+}
+
 // A team is the warps that work on the same rows and tokens: `ways` of them in each of `ctas` CTAs.
 struct Team {
   int index;  // among the CTA's teams
@@ -79,9 +84,7 @@ class Reducer {
         for (int i = 0; i < kAtOnce * kFragments; ++i) {
           const uint4 bits = ptx::ld_shared_v4(receive_ + first * kUnitBytes + i * kFragmentBytes,
                                                first + i / kFragments < parts_);
-          float (&total)[4] = totals[i % kFragments];
-          total[0] += __uint_as_float(bits.x), total[1] += __uint_as_float(bits.y);
-          total[2] += __uint_as_float(bits.z), total[3] += __uint_as_float(bits.w);
+          add_bits(totals[i % kFragments], bits);
         }
       }
       finish(slot * ctas + team_.cta, totals);

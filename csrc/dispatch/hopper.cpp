@@ -15,17 +15,17 @@ int fit_stages(int unit, int useful, int limit, auto bytes) {
 }
 
 float stream_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan) {
-  constexpr float kGapUs = 0.967;
-  constexpr float kSplitUs = 0.408;
-  constexpr float kFinishUsPerBlock = 0.0963;
-  constexpr float kStepClocks = 484;
-  constexpr float kStepClocksPerBlock = 103;
+  constexpr float kGapUs = 1.14;
+  constexpr float kSplitUs = 0.4;
+  constexpr float kFinishUsPerBlock = 0.0808;
+  constexpr float kStepClocks = 516;
+  constexpr float kStepClocksPerBlock = 93;
   constexpr float kLoneWarp = 1.5;
-  constexpr float kFourWarps = 0.871;
-  constexpr float kSmBytesPerClock = 41.1;
-  constexpr float kRingLatencyClocks = 4110;
-  constexpr float kOddRound = 0.672;
-  constexpr float kPairedUs = 0.959;
+  constexpr float kFourWarps = 0.949;
+  constexpr float kSmBytesPerClock = 42.1;
+  constexpr float kRingLatencyClocks = 4210;
+  constexpr float kOddRound = 0.456;
+  constexpr float kPairedUs = 0.535;
   const int groups = plan.rows / kGroupRows, blocks = plan.tokens / 8,
             k_tiles = ceil_div(shape.k_tiles(), plan.split_k);
   const float ctas = ceil_div(shape.n, plan.rows) * load.token_tiles(plan.tokens) * plan.split_k;
@@ -48,42 +48,47 @@ float stream_microseconds(const Card& card, const Shape& shape, const Load& load
 
 float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan,
                          bool persistent, bool sharing) {
-  constexpr float kStartUs = 0.205;
-  constexpr float kSharingGainUs = 0.398;
-  constexpr float kClocksPerToken = 1.01;
-  constexpr float kDecode16Clocks = 195;
-  constexpr float kDecode8Clocks = 269;
-  constexpr float kLoneClocksPerToken = 0.47;
-  constexpr float kLone16Clocks = 281;
-  constexpr float kLone8Clocks = 285;
-  constexpr float kMoreWarpgroupsGain = 10.5;
-  constexpr float kIdleSmGain = 0.199;
-  constexpr float kInflowBytesPerClock = 146;
+  constexpr float kStartUs = 0.305;
+  constexpr float kSharingGainUs = 0.347;
+  constexpr float kClocksPerToken = 0.923;
+  constexpr float kDecode16Clocks = 166;
+  constexpr float kDecode8Clocks = 236;
+  constexpr float kLone16Clocks = 274;
+  constexpr float kLone8Clocks = 316;
+  constexpr float kIdleSmGain = 0.185;
+  constexpr float kInflowBytesPerClock = 112;
   constexpr float kMulticastGain = 0.08f;
-  constexpr float kMulticastUs = 1.09;
-  constexpr float kStageLatencyClocks = 1420;
-  constexpr float kStoreClocks = 1600;
-  constexpr float kStoreClocksPerToken = 8.04;
-  constexpr float kInboxClocks = 1890;
-  constexpr float kInboxClocksPerToken = 8.52;
-  constexpr float kRemoteClocks = 541;
-  constexpr float kRemoteClocksPerToken = 18.1;
-  constexpr float kRestartClocks = 2430;
-  constexpr float kClocksPerPart = 307;
-  constexpr float kClocksPerLine = 0.749;
+  constexpr float kMulticastUs = 0.913;
+  constexpr float kStageLatencyClocks = 1560;
+  constexpr float kStoreClocks = 1740;
+  constexpr float kStoreClocksPerToken = 8.85;
+  constexpr float kInboxClocks = 942;
+  constexpr float kInboxClocksPerToken = 13.7;
+  constexpr float kRemoteClocksPerToken = 17.1;
+  constexpr float kRestartClocks = 3030;
+  constexpr float kClocksPerPart = 583;
+  constexpr float kClocksPerLine = 1.15;
+  constexpr float kAddPartsUs = 1.12;
+  constexpr float kAddUsPerPart = 0.149;
+  constexpr float kAddUsPerMegabyte = 0.391;
   const bool fp8 = plan.kernel == Kernel::kWgmmaFp8;
   const int cluster = plan.split_k * plan.multicast, slots = card.cluster_sms[cluster - 1] / cluster;
   const float tiles = ceil_div(shape.n, plan.rows * plan.multicast) * load.token_tiles(plan.tokens);
-  const float waves = ceil_ratio(tiles, slots), resident = sharing ? std::min(waves, 2.0f) : 1;
+  // With parts, the whole waves come first and the last `cut` tiles follow in pieces.
+  const float cut = plan.k_parts > 1 ? std::fmod(tiles, slots) : 0,
+              piece_waves = ceil_ratio(cut * plan.k_parts, slots);
+  const float waves = ceil_ratio(tiles - cut, slots) +
+                      piece_waves * ceil_div(shape.k_tiles(), plan.k_parts) / shape.k_tiles();
+  const float resident = sharing ? std::min(waves, 2.0f) : 1;
   const float tokens = plan.tokens, warpgroups = plan.rows / 64 * plan.ways * resident;
 
   // The card runs at its power limit, where decoding adds to the tensor cores' time and idle SMs give some
   // back.
   const float idle = 1 - tiles * cluster / (waves * card.sms);
-  const float decode = (fp8 ? kDecode8Clocks : kDecode16Clocks) - kMoreWarpgroupsGain * std::log2(warpgroups);
+  const float decode = fp8 ? kDecode8Clocks : kDecode16Clocks;
   const float working = warpgroups * (kClocksPerToken * tokens + decode) * (1 - kIdleSmGain * idle);
-  const float waiting = kLoneClocksPerToken * tokens + (fp8 ? kLone8Clocks : kLone16Clocks);
-  const float bytes = tokens * 128 * (1 - kMulticastGain * (plan.multicast - 1)) +
+  const float waiting = fp8 ? kLone8Clocks : kLone16Clocks;
+  const float bytes = std::min<float>(tokens, shape.m) * 128 * (1 - kMulticastGain * (plan.multicast - 1)) +
                       weight_stage_bytes(shape.format, plan.rows) / (fp8 ? 1 : 2);
   const float loading = plan.ways * std::max(resident * bytes / kInflowBytesPerClock,
                                              kStageLatencyClocks / (plan.stages - plan.ways));
@@ -94,12 +99,18 @@ float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load,
   const float width = tokens * warpgroups, remote = 1 - 1.0f / plan.split_k;
   const float finish = persistent ? kStoreClocks + kStoreClocksPerToken * width
                                   : kInboxClocks + kClocksPerPart * plan.ways * plan.split_k +
-                                        kInboxClocksPerToken * width +
-                                        remote * (kRemoteClocks + kRemoteClocksPerToken * width);
+                                        kInboxClocksPerToken * width + remote * kRemoteClocksPerToken * width;
   const float rounds = waves / resident, restarts = persistent ? 0 : rounds - 1;
-  const float busy_us = (rounds * loop + (rounds - 1) * finish + restarts * kRestartClocks) / card.clock_mhz;
+  const float finishes = cut > 0 ? (tiles - cut) / slots + piece_waves : rounds;
+  const float busy_us =
+      (rounds * loop + (finishes - 1) * finish + restarts * kRestartClocks) / card.clock_mhz;
+  const float adding_us =
+      cut > 0 ? kAddPartsUs + kAddUsPerPart * plan.k_parts +
+                    kAddUsPerMegabyte * 1e-6f *
+                        parts_bytes(cut, plan.k_parts, plan.rows, std::min(plan.tokens, shape.m))
+              : 0;
   return kStartUs - sharing * kSharingGainUs + kMulticastUs * (plan.multicast - 1) + fp8 * load.rounding_us +
-         std::max(busy_us, load.memory_us) + finish / card.clock_mhz;
+         std::max(busy_us, load.memory_us) + finish / card.clock_mhz + adding_us;
 }
 
 }  // namespace
@@ -108,26 +119,29 @@ void offer_stream(const Card& card, const Shape& shape, const Offer& offer) {
   const Load load(card, shape);
   const int tokens = round_up(int(ceil_ratio(load.rows_each, ceil_ratio(load.rows_each, 32))), 8);
   if (load.rows_each > 64 || shape.k % 64 || !fits_grid_y(shape, tokens)) return;
-  for (int groups = 1; groups <= kStreamMaxWarps; ++groups) {
-    for (const int split : {1, 2, 4}) {
-      if (split > shape.k_tiles() || !card.cluster_sms[split - 1]) break;
-      Plan plan{.kernel = Kernel::kStream,
-                .rows = groups * kGroupRows,
-                .tokens = tokens,
-                .split_k = split,
-                .ways = kStreamMaxWarps / groups};
-      const int stage_tiles = stream_stage_tiles(plan.rows, plan.ways);
-      plan.stages =
-          fit_stages(plan.ways / stage_tiles, ceil_div(shape.k_tiles(), split * stage_tiles),
-                     half_of_smem(card.smem_bytes), [&](int stages) {
-                       return StreamSmem(shape.format, plan.rows, stream_box_tokens(shape.m, tokens),
-                                         plan.ways, split, stages)
-                           .total;
-                     });
-      if (!plan.stages) continue;
-      plan.microseconds = stream_microseconds(card, shape, load, plan);
-      offer(plan);
-    }
+  for (int groups = 1; groups <= 8; ++groups) {
+    for (int warps = 8; warps <= stream_max_warps(tokens); warps += 4)
+      for (const int split : {1, 2, 4}) {
+        if (split > shape.k_tiles() || !card.cluster_sms[split - 1] ||
+            (warps > 8 && warps / groups == 8 / groups))
+          break;
+        Plan plan{.kernel = Kernel::kStream,
+                  .rows = groups * kGroupRows,
+                  .tokens = tokens,
+                  .split_k = split,
+                  .ways = warps / groups};
+        const int stage_tiles = stream_stage_tiles(plan.rows, plan.ways);
+        plan.stages =
+            fit_stages(plan.ways / stage_tiles, ceil_div(shape.k_tiles(), split * stage_tiles),
+                       half_of_smem(card.smem_bytes), [&](int stages) {
+                         return StreamSmem(shape.format, plan.rows, stream_box_tokens(shape.m, tokens),
+                                           plan.ways, split, stages)
+                             .total;
+                       });
+        if (!plan.stages) continue;
+        plan.microseconds = stream_microseconds(card, shape, load, plan);
+        offer(plan);
+      }
   }
 }
 
@@ -155,18 +169,32 @@ void offer_wgmma(const Card& card, const Shape& shape, bool fp8, const Offer& of
     const int most = wgmma_max_warpgroups(fp8, tokens);
     for (int rows = 64; rows <= 64 * most; rows += 64) {
       const float tiles = ceil_div(shape.n, rows) * load.token_tiles(tokens);
+      const Kernel kernel = fp8 ? Kernel::kWgmmaFp8 : Kernel::kWgmma;
+      const int64_t input_bytes = fp8 ? fp8_input_bytes(shape.m, shape.k_tiles()) : 0;
+      const int cut = shape.experts || !wgmma_is_persistent(1, shape.n)
+                          ? 0
+                          : int64_t(ceil_div(shape.n, rows)) * ceil_div(shape.m, tokens) % card.sms;
+      for (int parts = 2; cut && parts <= std::min(16, shape.k_tiles() / 2) && cut * parts <= 2 * card.sms;
+           ++parts) {
+        offer_stages({.kernel = kernel,
+                      .rows = rows,
+                      .tokens = tokens,
+                      .scratch_bytes = input_bytes + parts_bytes(cut, parts, rows, tokens),
+                      .k_parts = parts},
+                     false);
+      }
       for (int ways = 1; ways <= 3 && rows / 64 * ways <= most; ++ways) {
         for (int split = 1; split <= kMaxCluster && split * ways <= shape.k_tiles(); ++split) {
           if (split > 1 && tiles * split > 4 * card.sms) break;
           for (int multicast = 1; multicast <= (split == 1 && ways == 1 && tokens >= 128 ? 2 : 1);
                ++multicast) {
             if (!card.cluster_sms[split * multicast - 1]) continue;
-            const Plan plan{.kernel = fp8 ? Kernel::kWgmmaFp8 : Kernel::kWgmma,
+            const Plan plan{.kernel = kernel,
                             .rows = rows,
                             .tokens = tokens,
                             .split_k = split,
                             .multicast = multicast,
-                            .scratch_bytes = fp8 ? fp8_input_bytes(shape.m, shape.k_tiles()) : 0,
+                            .scratch_bytes = input_bytes,
                             .ways = ways};
             offer_stages(plan, false);
             if (!fp8 && tokens == kWgmmaSharingTokens && rows * ways <= 128) offer_stages(plan, true);

@@ -9,8 +9,9 @@ namespace tcgen {
 
 std::string Plan::name() const {
   char text[96];
-  std::snprintf(text, sizeof text, "%s %dx%d k%d w%d c%d s%d", info(kernel).name, rows, tokens, split_k, ways,
-                multicast, stages);
+  const int length = std::snprintf(text, sizeof text, "%s %dx%d k%d w%d c%d s%d", info(kernel).name, rows,
+                                   tokens, split_k, ways, multicast, stages);
+  if (k_parts > 1) std::snprintf(text + length, sizeof text - length, " p%d", k_parts);
   return text;
 }
 

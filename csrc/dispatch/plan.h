@@ -62,9 +62,11 @@ struct Plan {
   int stages = 1;
   int64_t scratch_bytes = 0;
   int ways = 1;            // warps or warpgroups of a CTA that share a tile's K
+  int k_parts = 1;         // pieces of K that are added up through scratch memory (gemm/parts.cuh)
   float microseconds = 0;  // the cost model's estimate
 
-  // Identifies the plan among a shape's candidates, as in "wgmma 128x256 k1 w1 c2 s5".
+  // Identifies the plan among a shape's candidates, as in "wgmma 128x256 k1 w1 c2 s5", with " p4" after it
+  // for k_parts.
   std::string name() const;
 };
 

@@ -14,12 +14,12 @@ float mma_clocks(const Card& card) {
 }  // namespace
 
 void offer_skinny(const Card& card, const Shape& shape, const Offer& offer) {
-  constexpr float kFixedUs = 0.529;
-  constexpr float kRoundClocks = 1650;
-  constexpr float kFinishClocksPerPart = 40.5;
-  constexpr float kDecodeClocks = 341;
-  constexpr float kInputClocksPerToken = 17.9;
-  constexpr float kCrowdClocks = 648;
+  constexpr float kFixedUs = 0.688;
+  constexpr float kRoundClocks = 1630;
+  constexpr float kFinishClocksPerPart = 37;
+  constexpr float kDecodeClocks = 346;
+  constexpr float kInputClocksPerToken = 18.8;
+  constexpr float kCrowdClocks = 674;
   const Load load(card, shape);
   const int tokens = load.rows_each <= 8 ? 8 : 16;
   if (load.rows_each > 64 || !fits_grid_y(shape, tokens)) return;
@@ -45,14 +45,14 @@ void offer_skinny(const Card& card, const Shape& shape, const Offer& offer) {
 }
 
 void offer_tiled(const Card& card, const Shape& shape, bool fp8, const Offer& offer) {
-  constexpr float kStartUs = 2.16;
-  constexpr float kAddPartsUs = 2.57;
-  constexpr float kTileDecodeClocks = 576;
-  constexpr float kTileClocksPerBlock = 133;
+  constexpr float kStartUs = 2.43;
+  constexpr float kAddPartsUs = 1.23;
+  constexpr float kTileDecodeClocks = 562;
+  constexpr float kTileClocksPerBlock = 144;
   constexpr float kLoneWarpSlowdown = 1.14;
-  constexpr float kLatencyClocks = 540;
-  constexpr float kStoreClocksPerToken = 64;
-  constexpr float kL2BytesPerClock = 20.6;
+  constexpr float kLatencyClocks = 765;
+  constexpr float kStoreClocksPerToken = 53.2;
+  constexpr float kL2BytesPerClock = 22.3;
   const Load load(card, shape);
   const int64_t input_bytes = fp8 ? fp8_input_bytes(shape.m, shape.k_tiles()) : 0;
   for (const int tokens : {32, 64, 128}) {
@@ -75,15 +75,16 @@ void offer_tiled(const Card& card, const Shape& shape, bool fp8, const Offer& of
                          std::max(resident * smem.stage / kL2BytesPerClock, kLatencyClocks / (stages - 1)));
           const float clocks =
               per_sm / resident * (ceil_div(shape.k_tiles(), split) * step + kStoreClocksPerToken * tokens);
-          const int64_t partial_bytes = split > 1 ? int64_t(tiles) * split * rows * tokens * 4 : 0;
+          const int64_t partial_bytes = parts_bytes(tiles, split, rows, tokens);
           const float adding_us =
               split > 1 ? kAddPartsUs + partial_bytes / (kL2BytesPerClock * card.sms * card.clock_mhz) : 0;
           offer({.kernel = fp8 ? Kernel::kTiledFp8 : Kernel::kTiled,
                  .rows = rows,
                  .tokens = tokens,
-                 .split_k = split,
+
                  .stages = stages,
                  .scratch_bytes = input_bytes + partial_bytes,
+                 .k_parts = split,
                  .microseconds = kStartUs + fp8 * load.rounding_us +
                                  overlapped(clocks / card.clock_mhz, load.memory_us) + adding_us});
         }

@@ -18,6 +18,11 @@ TCGEN_SHARED_FN int weight_stage_bytes(Format format, int rows) {
   return rows / kGroupRows * tile_bytes(format);
 }
 
+// The partial sums of gemm/parts.cuh, at the end of the scratch memory.
+TCGEN_SHARED_FN int64_t parts_bytes(int64_t tiles, int parts, int rows, int tokens) {
+  return parts > 1 ? tiles * parts * rows * tokens * 4 : 0;
+}
+
 struct TiledSmem {
   int input_stage, stage, total;
 
@@ -31,7 +36,7 @@ struct TiledSmem {
 TCGEN_SHARED_FN int half_of_smem(int smem_bytes) { return (smem_bytes - 1024) / 2; }
 
 // The multiplying warps of a stream CTA, two of which must fit in an SM's registers.
-inline constexpr int kStreamMaxWarps = 8;
+TCGEN_SHARED_FN int stream_max_warps(int tokens) { return tokens == 8 ? 12 : 8; }
 
 // The k tiles in a stream stage: about four tiles of weights in all, or the loader could not keep up.
 TCGEN_SHARED_FN int stream_stage_tiles(int rows, int ways) {

@@ -10,7 +10,7 @@
 // team of `ways` warps that take turns at the k tiles, and the CTAs of a cluster split K further.
 //   weights full   the weight loader's expect_tx and bytes
 //   inputs full    the input loader's expect_tx and bytes
-//   empty          the warps that read the stage
+//   empty          the threads that read the stage
 #include "common/decode.cuh"
 #include "common/epilogue.cuh"
 #include "common/reduce.cuh"
@@ -153,9 +153,7 @@ __device__ __forceinline__ void multiply(const Params& p, const Work& work, uint
         mma_block<kDtype>(sums[2 * block + 1], fragments[1], first, second);
       }
     }
-    // Not __syncwarp, which compiles to nothing here and so leaves compute-sanitizer seeing a race.
-    ptx::bar_sync(2 + team.way * p.groups + team.index, 32);
-    if (threadIdx.x % 32 == 0) ptx::mbarrier_arrive(ring.empty_barrier());
+    ptx::mbarrier_arrive(ring.empty_barrier());
   }
 
   ptx::griddepcontrol_wait();
@@ -170,7 +168,7 @@ __device__ __forceinline__ void multiply(const Params& p, const Work& work, uint
 }
 
 template <Dtype kDtype, Format kFormat, int kTokens>
-__global__ void __launch_bounds__(32 * (kStreamMaxWarps + kLoaderWarps), 2)
+__global__ void __launch_bounds__(32 * (stream_max_warps(kTokens) + kLoaderWarps), 2)
     stream_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   const uint32_t smem = ptx::shared_address(memory);
@@ -181,7 +179,7 @@ __global__ void __launch_bounds__(32 * (kStreamMaxWarps + kLoaderWarps), 2)
   if (ptx::elect_sync()) {
 #pragma unroll 1
     for (int stage = warp; stage < p.stages; stage += workers + kLoaderWarps) {
-      ring.init_stage(stage, 1, p.groups * p.stage_tiles);
+      ring.init_stage(stage, 1, 32 * p.groups * p.stage_tiles);
       ptx::mbarrier_init(spare + stage * Ring::kBytesPerStage, 1);
     }
     if (warp < p.groups) ptx::mbarrier_init(spare + warp * Ring::kBytesPerStage + 8, 1);

@@ -12,12 +12,15 @@
 // A cluster is `split_k` x `multicast` CTAs. Those with one K range take neighbouring row tiles and each load
 // half of the tokens for both. Those with one row tile add up their fp32 sums, in a fixed order, through
 // distributed shared memory. A CTA that owns whole sums is persistent and stores them by TMA.
+// Clusters of more than two cannot use every SM, so the tiles of a last, partial wave may instead be cut
+// along K into parts (gemm/parts.cuh).
 #include "common/decode.cuh"
 #include "common/epilogue.cuh"
 #include "common/reduce.cuh"
 #include "common/ring.cuh"
 #include "common/tensor_map.cuh"
 #include "gemm/kernels.h"
+#include "gemm/parts.cuh"
 #include "gemm/sizes.h"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
@@ -57,6 +60,9 @@ struct Params {
   Problem problem;
   const float* input_scales;
   TileOrder order;  // a row tile here is the `multicast` row tiles of one cluster
+  Parts parts;
+  int items;
+  int box_bytes;  // of the inputs of a stage
   WgmmaSmem smem;
   int rows, ways, stages, split_k, multicast;
   bool tma_store, weights_ready;
@@ -66,35 +72,37 @@ constexpr int kHeadStartBytes = 28 * 1024;
 
 struct Work {
   int first_row;
-  Range tokens;
+  Range tokens, k_tiles;
   int expert;
+  int slot;  // in Params::parts, or negative for a whole tile
 };
 
-// A CTA's place in its cluster, and the tiles that it walks.
+// A CTA's place in its cluster, and the work that it walks: whole tiles, then parts of the rest.
 struct Walk {
   int pair_rank, k_part;
-  Range k_tiles;
-  unsigned tile, clusters;
+  int item, clusters;
 
   __device__ explicit Walk(const Params& p) {
     const unsigned rank = ptx::cluster_ctarank();
     pair_rank = rank & (p.multicast - 1);
     k_part = rank >> (p.multicast - 1);
-    k_tiles = share(p.problem.weights.k_tiles, k_part, p.split_k);
-    tile = __clusterIdx().x;
+    item = __clusterIdx().x;
     clusters = __clusterGridDimInClusters().x;
   }
 
   __device__ Work work(const Params& p, int tile_tokens) const {
-    const TileIndex index = p.order[tile];
+    const int slot = item - p.parts.first_tile, part = slot < 0 ? 0 : unsigned(slot) / p.parts.tiles;
+    const TileIndex index = p.order[item - part * p.parts.tiles];
     const auto [tokens, expert] = find_token_tile(p.problem, index.token, tile_tokens);
-    return {(index.row * p.multicast + pair_rank) * p.rows, tokens, expert};
+    const Range k_tiles =
+        share(p.problem.weights.k_tiles, k_part + part, slot < 0 ? p.split_k : p.parts.count);
+    return {(index.row * p.multicast + pair_rank) * p.rows, tokens, k_tiles, expert, slot};
   }
 
   // For a whole warp. A grouped problem's surplus tiles come last.
   __device__ bool next(const Params& p, int tile_tokens, Work& next_work) {
     __syncwarp();
-    return (tile += clusters) < p.order.count() && (next_work = work(p, tile_tokens)).tokens.size() > 0;
+    return (item += clusters) < p.items && (next_work = work(p, tile_tokens)).tokens.size() > 0;
   }
 };
 
@@ -104,16 +112,16 @@ __device__ __forceinline__ void load_input(const Params& p, Walk walk, Work work
   ptx::griddepcontrol_wait();
   // After an E4M3 GEMM most likely comes another rounding kernel, whose small CTAs would all crowd onto the
   // SMs that this grid leaves idle.
-  if (!C::kFp8) ptx::griddepcontrol_launch_dependents();
+  if (!C::kFp8 || p.parts.tiles) ptx::griddepcontrol_launch_dependents();
   const int first = walk.pair_rank * C::kTokens / 2;
   do {
     if (!ptx::elect_sync()) continue;
 #pragma unroll 1
-    for (int k = walk.k_tiles.begin * kTileK; k < walk.k_tiles.end * kTileK;
+    for (int k = work.k_tiles.begin * kTileK; k < work.k_tiles.end * kTileK;
          k += kTileK / C::kBatchesPerTile) {
       ring.wait_empty();
       const uint32_t full = ring.full_barrier(), stage = smem + ring.stage() * C::kStageBytes;
-      ptx::mbarrier_arrive_expect_tx(full, C::kStageBytes);
+      ptx::mbarrier_arrive_expect_tx(full, p.box_bytes);
       if (p.multicast == 1) {
         ptx::tma_load_2d(stage, &p.input, k, work.tokens.begin, full);
       } else {
@@ -139,8 +147,8 @@ __device__ __forceinline__ void load_weights(const Params& p, Walk walk, Work wo
 #pragma unroll 1
     for (int row = 0; row < rows && !p.weights_ready; row += kGroupRows) {
       const uint8_t* tiles = group_tiles(weights, 0, (work.first_row + row) / kGroupRows, C::kTileBytes);
-      ptx::prefetch_l2(tiles + int64_t(walk.k_tiles.begin) * C::kTileBytes,
-                       min(ahead, walk.k_tiles.size()) * C::kTileBytes);
+      ptx::prefetch_l2(tiles + int64_t(work.k_tiles.begin) * C::kTileBytes,
+                       min(ahead, work.k_tiles.size()) * C::kTileBytes);
     }
   }
   if (!p.weights_ready) ahead = 0;
@@ -149,7 +157,7 @@ __device__ __forceinline__ void load_weights(const Params& p, Walk walk, Work wo
     if (!ptx::elect_sync()) continue;
     const int group = work.expert * weights.groups() + work.first_row / kGroupRows;
 #pragma unroll 1
-    for (int k_tile = walk.k_tiles.begin; k_tile < walk.k_tiles.end; ++k_tile) {
+    for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile) {
       if (ahead-- == 0) ptx::griddepcontrol_wait();
       ring.wait_empty();
       ptx::mbarrier_arrive_expect_tx(ring.full_barrier(), buffer_bytes);
@@ -394,7 +402,6 @@ __device__ __forceinline__ void consume(const Params& p, Walk walk, Work work, u
                   p.ways,      walk.k_part,
                   p.split_k,   walk.pair_rank,
                   p.multicast, smem + p.smem.barriers + p.stages * Ring::kBytesPerStage + 8 * strip};
-  const int k_tiles = __shfl_sync(~0u, divide_small(walk.k_tiles.size() - way + p.ways - 1, p.ways), 0);
   Multiplier<C> multiplier(p, walk, smem, ring, strip, way);
   float* input_scales = reinterpret_cast<float*>(memory + p.smem.input_scales) + warp / 4 * C::kTokens;
   // With no bias, the inputs' arrival is proof enough that the previous kernel has ended.
@@ -405,6 +412,7 @@ __device__ __forceinline__ void consume(const Params& p, Walk walk, Work work, u
     const int first_row = work.first_row + 16 * strip;
     LaneRows rows(problem.weights, work.expert, first_row);
     rows.load_bias(problem, work.expert, first_row);
+    const int k_tiles = __shfl_sync(~0u, divide_small(work.k_tiles.size() - way + p.ways - 1, p.ways), 0);
     typename C::Sums sums = {};
     ptx::pin(sums);
     multiplier.run(sums, rows.decoder<Decoder>(0), k_tiles);
@@ -422,6 +430,13 @@ __device__ __forceinline__ void consume(const Params& p, Walk walk, Work work, u
     }
     multiplier.drain(sums);
 
+    if (work.slot >= 0) {
+      float4* part = p.parts.at(work.slot, 0, strip);
+#pragma unroll
+      for (int block = 0; block < C::kTokens / 8; ++block, part += 32 * p.parts.strips)
+        ptx::st_global_v4(part, sums[block]);
+      continue;
+    }
     if (!p.tma_store) {
       // The inbox overlays the ring, so this ends the CTA's work.
       const int threads = 2 * p.rows * p.ways;
@@ -486,6 +501,12 @@ __global__ void __launch_bounds__(C::kMaxThreads, C::kCtasPerSm)
   }
 }
 
+template <class C>
+void launch_wgmma(const Call& call, const Launch& how, const Params& p) {
+  launch<wgmma_kernel<C>>(how, p);
+  if (p.parts.tiles) add_parts<typename C::Decoder>(call, p.parts, p.order, p.input_scales);
+}
+
 }  // namespace
 
 void run_wgmma(const Call& call) {
@@ -507,11 +528,18 @@ void run_wgmma(const Call& call) {
            .tma_store = persistent,
            .weights_ready = call.weights_ready || fp8};
   if (problem.offsets) p.order.band = 1;
+  const int whole_tiles =
+      plan.k_parts > 1 ? p.order.count() / call.card.sms * call.card.sms : p.order.count();
+  p.parts = make_parts(call, whole_tiles, p.order.count() - whole_tiles);
+  p.items = whole_tiles + p.parts.tiles * p.parts.count;
+  // Rows past the input's end cost TMA more than real ones.
+  const int box_tokens = plan.multicast == 1 ? std::min(plan.tokens, problem.m) : plan.tokens;
+  p.box_bytes = box_tokens * 128;
   const Input input = prepare_input(call);
   const int element = fp8 ? 1 : 2;
   p.input = tensor_map(input.bytes,
                        {{input.row_bytes / element, element, 128 / element},
-                        {problem.m, input.stride_bytes, plan.tokens / plan.multicast}},
+                        {problem.m, input.stride_bytes, box_tokens / plan.multicast}},
                        CU_TENSOR_MAP_SWIZZLE_128B);
   p.input_scales = input.scales;
   const int lines = tile_bytes(weights.format) / 128;
@@ -524,7 +552,7 @@ void run_wgmma(const Call& call) {
   const int cluster = plan.split_k * plan.multicast;
   const bool sharing = !fp8 && plan.tokens == kWgmmaSharingTokens && plan.rows * plan.ways <= 128 &&
                        p.smem.total <= half_of_smem(call.card.smem_bytes);
-  int clusters = p.order.count();
+  int clusters = p.items;
   if (p.tma_store) {
     p.output = tensor_map(problem.out,
                           {{weights.n, 2, 64}, {problem.m, int64_t(weights.n) * 2, WgmmaSmem::kStoreTokens}},
@@ -540,17 +568,17 @@ void run_wgmma(const Call& call) {
   select_format(weights.format, [&](auto format) {
     if (fp8) {
       select<64, 96, 128, 160, 192, 224, 256>(plan.tokens, [&](auto tokens) {
-        launch<wgmma_kernel<Config<Operand::kE4m3, format(), tokens()>>>(how, p);
+        launch_wgmma<Config<Operand::kE4m3, format(), tokens()>>(call, how, p);
       });
       return;
     }
     select_dtype(problem.dtype, [&](auto dtype) {
       constexpr Operand kOperand = dtype() == Dtype::kBf16 ? Operand::kBf16 : Operand::kFp16;
       if (sharing) {
-        return launch<wgmma_kernel<Config<kOperand, format(), kWgmmaSharingTokens, 2>>>(how, p);
+        return launch_wgmma<Config<kOperand, format(), kWgmmaSharingTokens, 2>>(call, how, p);
       }
       select<64, 96, 128, 160, 192, 224, 256>(plan.tokens, [&](auto tokens) {
-        launch<wgmma_kernel<Config<kOperand, format(), tokens()>>>(how, p);
+        launch_wgmma<Config<kOperand, format(), tokens()>>(call, how, p);
       });
     });
   });

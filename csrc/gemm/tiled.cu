@@ -8,6 +8,7 @@
 #include "common/epilogue.cuh"
 #include "common/launch.cuh"
 #include "gemm/kernels.h"
+#include "gemm/parts.cuh"
 #include "gemm/sizes.h"
 
 namespace tcgen::cuda {
@@ -44,9 +45,9 @@ struct Params {
   const uint8_t* input;
   int64_t input_stride, input_bytes;  // of one token
   const float* input_scales;
-  float4* partial_sums;
   TileOrder order;
-  int stages, split_k;
+  Parts parts;
+  int stages;
 };
 
 template <class C>
@@ -127,13 +128,6 @@ __device__ __forceinline__ float2 input_scales(const Params& p, Range tokens, in
   return C::kFp8 ? fragment_scales(p.input_scales + tokens.begin, block) : float2{1, 1};
 }
 
-// This lane's place in a fragment of a CTA's partial sums.
-template <class C>
-__device__ __forceinline__ float4& partial_sums(const Params& p, int part, int strip, int block) {
-  const int64_t fragment = ((int64_t(part) * gridDim.x + blockIdx.x) * 2 + strip) * (C::kTokens / 8) + block;
-  return p.partial_sums[fragment * blockDim.x + threadIdx.x];
-}
-
 template <class C>
 __global__ void __launch_bounds__(kMaxThreads, C::kTokens <= 32 ? 2 : 1) tiled_kernel(const Params p) {
   if constexpr (C::kRunsHere) {
@@ -149,7 +143,7 @@ __global__ void __launch_bounds__(kMaxThreads, C::kTokens <= 32 ? 2 : 1) tiled_k
     if (tokens.size() == 0) return;
     const int first_row = index.row * rows + warp * kGroupRows;
     const Dtype dtype = C::kFp8 ? problem.dtype : C::kDtype;
-    const Range k_tiles = share(weights.k_tiles, blockIdx.y, p.split_k);
+    const Range k_tiles = share(weights.k_tiles, blockIdx.y, p.parts.count);
     const uint8_t* tiles = group_tiles(weights, expert, first_row / kGroupRows, C::kTileBytes);
 
     const TiledSmem layout(C::kFormat, C::kFp8, rows, C::kTokens, p.stages);
@@ -183,48 +177,19 @@ __global__ void __launch_bounds__(kMaxThreads, C::kTokens <= 32 ? 2 : 1) tiled_k
       const int strip = i % 2, block = i / 2;
       const float (&fragment)[4] = sums[strip][block];
       if (8 * block >= tokens.size()) break;
-      if (p.split_k == 1) {
+      if (p.parts.count == 1) {
         output.store(strip, block, fragment, input_scales<C>(p, tokens, block));
       } else {
-        partial_sums<C>(p, blockIdx.y, strip, block) = {fragment[0], fragment[1], fragment[2], fragment[3]};
+        ptx::st_global_v4(p.parts.at(blockIdx.y * gridDim.x + blockIdx.x, block, 2 * warp + strip), fragment);
       }
     }
-  }
-}
-
-// A CTA finishes 8 tokens of one tile.
-template <class C>
-__global__ void __launch_bounds__(kMaxThreads) add_parts_kernel(const Params p) {
-  if constexpr (C::kRunsHere) {
-    const Problem& problem = p.problem;
-    ptx::griddepcontrol_wait();
-    ptx::griddepcontrol_launch_dependents();
-    const TileIndex index = p.order[blockIdx.x];
-    const auto [tokens, expert] = find_token_tile(problem, index.token, C::kTokens);
-    const int first_row = index.row * blockDim.x + threadIdx.x / 32 * kGroupRows, block = blockIdx.y;
-    if (8 * block >= tokens.size()) return;
-    const RowTerms terms =
-        PendingRow(problem, expert, first_row + threadIdx.x % 32).terms<typename C::Decoder>(problem.dtype);
-    const Output<2> output(problem, tokens, first_row, terms, problem.dtype);
-    float total[2][4] = {};
-#pragma unroll 2
-    for (int part = 0; part < p.split_k; ++part) {
-#pragma unroll
-      for (int strip = 0; strip < 2; ++strip) {
-        const float4 sums = partial_sums<C>(p, part, strip, block);
-        total[strip][0] += sums.x, total[strip][1] += sums.y, total[strip][2] += sums.z,
-            total[strip][3] += sums.w;
-      }
-    }
-    const float2 scales = input_scales<C>(p, tokens, block);
-    output.store(0, block, total[0], scales), output.store(1, block, total[1], scales);
   }
 }
 
 template <Dtype kDtype, Format kFormat, bool kFp8>
 void launch_tiled(const Call& call, const Params& p) {
   const Plan& plan = call.plan;
-  const Launch how{.grid = dim3(p.order.count(), plan.split_k),
+  const Launch how{.grid = dim3(p.order.count(), plan.k_parts),
                    .threads = plan.rows,
                    .smem_bytes = TiledSmem(kFormat, kFp8, plan.rows, plan.tokens, plan.stages).total,
                    .overlap = call.overlap(),
@@ -232,12 +197,7 @@ void launch_tiled(const Call& call, const Params& p) {
   select<32, 64, 128>(plan.tokens, [&](auto tokens) {
     using C = Config<kDtype, kFormat, kFp8, tokens()>;
     launch<tiled_kernel<C>>(how, p);
-    if (plan.split_k == 1) return;
-    launch<add_parts_kernel<C>>({.grid = dim3(how.grid.x, plan.tokens / 8),
-                                 .threads = how.threads,
-                                 .overlap = how.overlap,
-                                 .stream = how.stream},
-                                p);
+    if (plan.k_parts > 1) add_parts<typename C::Decoder>(call, p.parts, p.order, p.input_scales);
   });
 }
 
@@ -248,18 +208,16 @@ void run_tiled(const Call& call) {
   const Problem& problem = call.problem;
   const bool fp8 = plan.kernel == Kernel::kTiledFp8;
   const Input input = prepare_input(call);
+  const TileOrder order{ceil_div(problem.weights.n, plan.rows),
+                        count_token_tiles(problem.m, problem.experts, plan.tokens), 8};
   const Params p{.problem = problem,
                  .input = input.bytes,
                  .input_stride = input.stride_bytes,
                  .input_bytes = input.row_bytes,
                  .input_scales = input.scales,
-                 .partial_sums = reinterpret_cast<float4*>(
-                     static_cast<uint8_t*>(call.scratch) +
-                     (fp8 ? fp8_input_bytes(problem.m, problem.weights.k_tiles) : 0)),
-                 .order = {ceil_div(problem.weights.n, plan.rows),
-                           count_token_tiles(problem.m, problem.experts, plan.tokens), 8},
-                 .stages = plan.stages,
-                 .split_k = plan.split_k};
+                 .order = order,
+                 .parts = make_parts(call, 0, order.count()),
+                 .stages = plan.stages};
   select_format(problem.weights.format, [&](auto format) {
     // With E4M3 input the dtype matters to the epilogue alone, which reads it at run time.
     if (fp8) return launch_tiled<Dtype::kFp16, format(), true>(call, p);

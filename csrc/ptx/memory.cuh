@@ -73,6 +73,11 @@ __device__ __forceinline__ void st_shared_v4(uint32_t address, float4 v) {
                : "memory");
 }
 
+__device__ __forceinline__ void st_global_v4(void* address, const float (&v)[4]) {
+  asm volatile("st.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(v[0]), "f"(v[1]), "f"(v[2]),
+               "f"(v[3]));
+}
+
 // Stores the first `count` of four 16-bit values; all at once if `wide` and `count` is positive.
 __device__ __forceinline__ void st_global_up_to_4x16(void* address, uint2 values, int count, bool wide) {
   asm volatile(

@@ -23,7 +23,7 @@ SHAPES = (
     (5, 1001, 192),
     (9, 96, 9024),  # many laps of every ring
     (200, 72, 9024),
-    (1500, 3000, 300),  # several tiles for each persistent CTA
+    (1500, 3000, 600),  # several tiles for each persistent CTA, and parts of the last ones
     (12, 264, 640, 9),
     (90, 70, 320, 40),
     (2000, 1400, 256, 7),
@@ -38,7 +38,12 @@ def variety(plans, extra=12):
 
     def variant(plan):
         rows, tokens = plan.name.split()[1].split("x")
-        return plan.kernel, tokens, plan.kernel == "mma_skinny" and rows, " k1 w1 " in plan.name, " c2 " in plan.name
+        return (
+            plan.kernel,
+            tokens,
+            plan.kernel == "mma_skinny" and rows,
+            *(part in plan.name for part in (" k1 w1 ", " c2 ", " p")),
+        )
 
     return list(dict.fromkeys([*plans[:1], *{variant(plan): plan for plan in shuffled}.values(), *shuffled[:extra]]))
 
