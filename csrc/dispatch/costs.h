@@ -24,7 +24,7 @@ struct Load {
 
   Load(const Card& card, const Shape& shape) : experts(1), rows_each(shape.m) {
     constexpr float kMemoryEfficiency = 0.93f;
-    constexpr float kRoundingLaunchUs = 2.33;
+    constexpr float kRoundingLaunchUs = 2.31;
     constexpr float kRoundingBytes = 3.0f;
     if (shape.experts > 1) {
       experts = shape.experts * (1 - std::pow(1 - 1.0f / shape.experts, shape.m));

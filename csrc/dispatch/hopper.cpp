@@ -15,17 +15,19 @@ int fit_stages(int unit, int useful, int limit, auto bytes) {
 }
 
 float stream_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan) {
-  constexpr float kGapUs = 1.14;
-  constexpr float kSplitUs = 0.4;
-  constexpr float kFinishUsPerBlock = 0.0808;
-  constexpr float kStepClocks = 516;
-  constexpr float kStepClocksPerBlock = 93;
+  constexpr float kGapUs = 1.13;
+  constexpr float kSplitUs = 0.47;
+  constexpr float kFinishUsPerBlock = 0.0536;
+  constexpr float kStepClocks = 447;
+  constexpr float kStepClocksPerBlock = 99.5;
   constexpr float kLoneWarp = 1.5;
-  constexpr float kFourWarps = 0.949;
-  constexpr float kSmBytesPerClock = 42.1;
-  constexpr float kRingLatencyClocks = 4210;
-  constexpr float kOddRound = 0.456;
-  constexpr float kPairedUs = 0.535;
+  constexpr float kFourWarps = 0.947;
+  constexpr float kSmBytesPerClock = 42.9;
+  constexpr float kRingLatencyClocks = 4270;
+  constexpr float kOddRound = 0.481;
+  constexpr float kPairedUs = 1.43;
+  constexpr float kIssueClocks = 221;
+  constexpr float kIssueClocksPerCopy = 92.5;
   const int groups = plan.rows / kGroupRows, blocks = plan.tokens / 8,
             k_tiles = ceil_div(shape.k_tiles(), plan.split_k);
   const float ctas = ceil_div(shape.n, plan.rows) * load.token_tiles(plan.tokens) * plan.split_k;
@@ -36,10 +38,11 @@ float stream_microseconds(const Card& card, const Shape& shape, const Load& load
   const float multiplying = ceil_div(k_tiles, plan.ways) * step;
   const int bytes =
       weight_stage_bytes(shape.format, plan.rows) + stream_box_tokens(shape.m, plan.tokens) * kTileK * 2;
-  const int held = plan.stages * stream_stage_tiles(plan.rows, plan.ways);
+  const int stage_tiles = stream_stage_tiles(plan.rows, plan.ways), held = plan.stages * stage_tiles;
+  const float issuing = k_tiles * (kIssueClocks + kIssueClocksPerCopy * groups) / stage_tiles;
   const float loading =
       std::max(resident * k_tiles * bytes / kSmBytesPerClock, kRingLatencyClocks * (k_tiles - held) / held);
-  const float cta_us = overlapped(multiplying, loading) / card.clock_mhz + kGapUs +
+  const float cta_us = overlapped(overlapped(multiplying, issuing), loading) / card.clock_mhz + kGapUs +
                        kFinishUsPerBlock * blocks + kSplitUs * std::log2(plan.split_k);
   const float busy_us = (per_sm + kOddRound * (per_sm > 2)) / resident * cta_us + kPairedUs * (per_sm >= 2);
   // The ring decouples the two, so they overlap better than elsewhere.
@@ -48,29 +51,29 @@ float stream_microseconds(const Card& card, const Shape& shape, const Load& load
 
 float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan,
                          bool persistent, bool sharing) {
-  constexpr float kStartUs = 0.305;
-  constexpr float kSharingGainUs = 0.347;
-  constexpr float kClocksPerToken = 0.923;
+  constexpr float kStartUs = 0.372;
+  constexpr float kSharingGainUs = 0.312;
+  constexpr float kClocksPerToken = 0.922;
   constexpr float kDecode16Clocks = 166;
   constexpr float kDecode8Clocks = 236;
-  constexpr float kLone16Clocks = 274;
-  constexpr float kLone8Clocks = 316;
-  constexpr float kIdleSmGain = 0.185;
-  constexpr float kInflowBytesPerClock = 112;
+  constexpr float kLone16Clocks = 269;
+  constexpr float kLone8Clocks = 306;
+  constexpr float kIdleSmGain = 0.2;
+  constexpr float kInflowBytesPerClock = 127;
   constexpr float kMulticastGain = 0.08f;
-  constexpr float kMulticastUs = 0.913;
-  constexpr float kStageLatencyClocks = 1560;
-  constexpr float kStoreClocks = 1740;
-  constexpr float kStoreClocksPerToken = 8.85;
-  constexpr float kInboxClocks = 942;
-  constexpr float kInboxClocksPerToken = 13.7;
-  constexpr float kRemoteClocksPerToken = 17.1;
-  constexpr float kRestartClocks = 3030;
-  constexpr float kClocksPerPart = 583;
-  constexpr float kClocksPerLine = 1.15;
-  constexpr float kAddPartsUs = 1.12;
-  constexpr float kAddUsPerPart = 0.149;
-  constexpr float kAddUsPerMegabyte = 0.391;
+  constexpr float kMulticastUs = 0.823;
+  constexpr float kStageLatencyClocks = 1390;
+  constexpr float kStoreClocks = 1800;
+  constexpr float kStoreClocksPerToken = 8.56;
+  constexpr float kInboxClocks = 1110;
+  constexpr float kInboxClocksPerToken = 12.6;
+  constexpr float kRemoteClocksPerToken = 16.8;
+  constexpr float kRestartClocks = 2910;
+  constexpr float kClocksPerPart = 587;
+  constexpr float kClocksPerLine = 1.18;
+  constexpr float kAddPartsUs = 1.17;
+  constexpr float kAddUsPerPart = 0.136;
+  constexpr float kAddUsPerMegabyte = 0.385;
   const bool fp8 = plan.kernel == Kernel::kWgmmaFp8;
   const int cluster = plan.split_k * plan.multicast, slots = card.cluster_sms[cluster - 1] / cluster;
   const float tiles = ceil_div(shape.n, plan.rows * plan.multicast) * load.token_tiles(plan.tokens);

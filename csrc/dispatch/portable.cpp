@@ -14,12 +14,12 @@ float mma_clocks(const Card& card) {
 }  // namespace
 
 void offer_skinny(const Card& card, const Shape& shape, const Offer& offer) {
-  constexpr float kFixedUs = 0.688;
-  constexpr float kRoundClocks = 1630;
-  constexpr float kFinishClocksPerPart = 37;
-  constexpr float kDecodeClocks = 346;
-  constexpr float kInputClocksPerToken = 18.8;
-  constexpr float kCrowdClocks = 674;
+  constexpr float kFixedUs = 0.602;
+  constexpr float kRoundClocks = 1710;
+  constexpr float kFinishClocksPerPart = 34.5;
+  constexpr float kDecodeClocks = 353;
+  constexpr float kInputClocksPerToken = 17.5;
+  constexpr float kCrowdClocks = 709;
   const Load load(card, shape);
   const int tokens = load.rows_each <= 8 ? 8 : 16;
   if (load.rows_each > 64 || !fits_grid_y(shape, tokens)) return;
@@ -46,13 +46,13 @@ void offer_skinny(const Card& card, const Shape& shape, const Offer& offer) {
 
 void offer_tiled(const Card& card, const Shape& shape, bool fp8, const Offer& offer) {
   constexpr float kStartUs = 2.43;
-  constexpr float kAddPartsUs = 1.23;
-  constexpr float kTileDecodeClocks = 562;
-  constexpr float kTileClocksPerBlock = 144;
+  constexpr float kAddPartsUs = 1.2;
+  constexpr float kTileDecodeClocks = 568;
+  constexpr float kTileClocksPerBlock = 143;
   constexpr float kLoneWarpSlowdown = 1.14;
-  constexpr float kLatencyClocks = 765;
-  constexpr float kStoreClocksPerToken = 53.2;
-  constexpr float kL2BytesPerClock = 22.3;
+  constexpr float kLatencyClocks = 804;
+  constexpr float kStoreClocksPerToken = 55;
+  constexpr float kL2BytesPerClock = 22.2;
   const Load load(card, shape);
   const int64_t input_bytes = fp8 ? fp8_input_bytes(shape.m, shape.k_tiles()) : 0;
   for (const int tokens : {32, 64, 128}) {

@@ -40,7 +40,7 @@ TCGEN_SHARED_FN int stream_max_warps(int tokens) { return tokens == 8 ? 12 : 8; 
 
 // The k tiles in a stream stage: about four tiles of weights in all, or the loader could not keep up.
 TCGEN_SHARED_FN int stream_stage_tiles(int rows, int ways) {
-  return std::min(ways, rows <= 32 ? 4 : rows <= 64 ? 2 : 1);
+  return std::min(ways, rows <= 32 ? 4 : rows <= 64 || ways == 4 ? 2 : 1);
 }
 
 // The tokens that a stream CTA loads. Any other count would read with bank conflicts.

@@ -29,7 +29,7 @@ constexpr int kLoaderWarps = 2;
 constexpr int kBytesInFlight = 30 * 1024;
 // The next kernel is released with this share of the stages yet to be requested. Later than that, some CTAs
 // have ended by the time it is placed, and their SMs get two of its CTAs while others get none.
-constexpr int kLeadDivisor = 4;
+constexpr int kLeadDivisor = 8;
 
 struct Params {
   CUtensorMap input;
