@@ -11,6 +11,8 @@ NATIVE := $(shell find csrc tests -name '*.cu' -o -name '*.cuh' -o -name '*.cpp'
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)' 'setuptools>=77' ninja
+	if nvidia-smi >/dev/null 2>&1 && ! nvcc --version 2>&1 | grep -q 'release 1[3-9]'; then \
+	  $(BIN)/pip install --quiet 'cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*'; fi
 	$(BIN)/pip install --quiet --no-build-isolation --editable '.[test]'
 	touch $@
 

@@ -22,6 +22,7 @@ FAMILY_TARGETS = {
     "sm120": {120: "120f", 121: "120f"},
 }
 TORCH_2_10 = "0x020a000000000000"
+NVCC_FROM_PYPI = "cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*"
 JOB_MEMORY_BYTES = 3 << 30
 
 
@@ -30,10 +31,15 @@ def package_folders(name: str) -> list[Path]:
     return [Path(folder) for folder in spec.submodule_search_locations or []] if spec else []
 
 
+def is_recent(nvcc: str) -> bool:
+    version = re.search(r"release (\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout)
+    return version is not None and int(version[1]) >= 13
+
+
 def find_nvcc() -> str | None:
     from_pypi = [str(folder / "cu13/bin/nvcc") for folder in package_folders("nvidia")]
     home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    return next(filter(None, map(shutil.which, [f"{home}/bin/nvcc", "nvcc", *from_pypi])), None)
+    return next(filter(is_recent, filter(None, map(shutil.which, [f"{home}/bin/nvcc", "nvcc", *from_pypi]))), None)
 
 
 def cards_present() -> str:
@@ -56,12 +62,6 @@ def choose_cards(nvcc: str | None) -> list[int]:
         cards.add(int(match[1] + match[2]))
     if max(cards) < 75:
         sys.exit("tcgen_ops needs compute capability 7.5 or newer; TORCH_CUDA_ARCH_LIST=none builds for the CPU alone")
-    if nvcc is None:
-        sys.exit(
-            "Building tcgen_ops for a GPU needs nvcc 13. Set CUDA_HOME, or run "
-            "`pip install 'cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*'` and build with --no-build-isolation. "
-            "TORCH_CUDA_ARCH_LIST=none builds for the CPU alone."
-        )
     return sorted(card for card in cards if card >= 75)
 
 
@@ -130,6 +130,11 @@ class NinjaBuild(build_ext):
     def build_extension(self, extension: Extension) -> None:
         nvcc = find_nvcc()
         cards = choose_cards(nvcc)
+        if cards and nvcc is None:
+            sys.exit(
+                f"Building tcgen_ops for a GPU needs nvcc 13. Set CUDA_HOME, or run `pip install '{NVCC_FROM_PYPI}'`. "
+                "TORCH_CUDA_ARCH_LIST=none builds for the CPU alone."
+            )
         described = ", ".join(f"sm_{card}" for card in cards)
         print(f"tcgen_ops: building for the CPU{' and ' + described if cards else ' alone'}", file=sys.stderr)
         # A folder for each set of targets keeps switching between them incremental.
@@ -143,8 +148,14 @@ class NinjaBuild(build_ext):
         shutil.copy(library, destination)
 
 
+def missing_tools() -> list[str]:
+    """What pip should add to its build environment. It asks through egg_info."""
+    return [NVCC_FROM_PYPI] if "egg_info" in sys.argv and not find_nvcc() and choose_cards(None) else []
+
+
 if __name__ == "__main__":
     setup(
+        setup_requires=missing_tools(),
         ext_modules=[Extension("tcgen_ops._C", [str(path.relative_to(ROOT)) for path in SOURCES], py_limited_api=True)],
         cmdclass={"build_ext": NinjaBuild},
         options={"bdist_wheel": {"py_limited_api": "cp310"}},
