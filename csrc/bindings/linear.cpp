@@ -2,7 +2,7 @@
 #include "cpu/linear.h"
 
 #include "bindings/cards.h"
-#include "bindings/tensors.h"
+#include "bindings/fused.h"
 
 namespace tcgen::bindings {
 namespace {
@@ -12,6 +12,8 @@ struct Call {
   std::optional<Tensor> bias, offsets;
   int64_t n, k, activation_bits;
   std::string plan;  // empty to let the cost model choose
+  Prologue prologue;
+  std::optional<Tensor> total;  // if given, the result is added to it
 };
 
 // `x` as rows that a kernel can read, copied only if it has to be. Fills in where they are.
@@ -35,7 +37,7 @@ Tensor arrange_input(Tensor x, Problem& problem) {
 }
 
 #ifdef TCGEN_WITH_CUDA
-void run_on_gpu(const Call& call, const Problem& problem) {
+void run_on_gpu(const Call& call, Problem problem) {
   const int device = call.x.get_device_index();
   const DeviceGuard guard(device);
   const Card& card = card_of(device);
@@ -61,7 +63,18 @@ void run_on_gpu(const Call& call, const Problem& problem) {
   }
   std::optional<Tensor> scratch;
   if (plan->scratch_bytes) scratch = empty_like(call.x, {plan->scratch_bytes}, ScalarType::Byte);
-  cuda::run(card, *plan, problem, scratch ? scratch->data_ptr() : nullptr, current_stream(call.x));
+  void* stream = current_stream(call.x);
+  // A prologue shares the kernel that rounds the input to 8 bits, if there is one.
+  const bool shared = call.prologue && info(plan->kernel).activation_bits == 8 && call.k <= kMaxHeldRow;
+  std::optional<Tensor> input;
+  if (call.prologue && !shared) {
+    input = empty_like(call.x, {problem.m, problem.k}, call.x.scalar_type());
+    cuda::run_prologue(card, call.prologue,
+                       {problem.x, input->data_ptr(), problem.dtype, problem.m, problem.k}, stream);
+    problem.x = input->data_ptr();
+  }
+  cuda::run(card, *plan, problem, scratch ? scratch->data_ptr() : nullptr, stream,
+            shared ? &call.prologue : nullptr);
 }
 #endif
 
@@ -69,11 +82,12 @@ Tensor run(Call call) {
   const Tensor& x = call.x;
   const ScalarType type = x.scalar_type();
   std::vector<int64_t> sizes = x.sizes().vec();
-  require(!sizes.empty() && sizes.back() == call.k, "the layer takes ", call.k,
+  const int64_t width = call.prologue.gate == Activation::kNone ? call.k : 2 * call.k;
+  require(!sizes.empty() && sizes.back() == width, "the layer takes ", width,
           " input features, but the input's last dimension is ", sizes.empty() ? 0 : sizes.back());
   require(call.k > 0, "the kernels need at least one input feature");
   require(same_device(x, call.tiles), "the input and the layer's weights are on different devices");
-  const int64_t m = x.numel() / call.k, experts = call.offsets ? call.offsets->numel() - 1 : 0;
+  const int64_t m = x.numel() / width, experts = call.offsets ? call.offsets->numel() - 1 : 0;
   require(m <= kMaxExtent, "the input has ", m, " rows; the limit is ", kMaxExtent);
 
   Problem problem{.weights = to_weights(call.tiles, call.rows, call.n, call.k, experts),
@@ -96,7 +110,12 @@ Tensor run(Call call) {
     problem.bias = call.bias->data_ptr();
   }
   sizes.back() = call.n;
-  Tensor out = empty_like(x, sizes, type);
+  if (call.total) {
+    require(call.n % 8 == 0, "a result that is added must have a multiple of 8 outputs, got ", call.n);
+    operand("the total", *call.total, x, m * call.n);
+    problem.accumulate = true;
+  }
+  Tensor out = call.total ? *call.total : empty_like(x, sizes, type);
   if (m == 0 || call.n == 0) return out;
   problem.out = out.data_ptr();
   const Tensor input = arrange_input(x, problem);
@@ -122,6 +141,28 @@ Tensor linear(Tensor x, Tensor tiles, Tensor rows, std::optional<Tensor> bias, i
   return run({x, tiles, rows, bias, offsets, n, k, 4, plan});
 }
 
+[[maybe_unused]] Tensor norm_linear(Tensor x, Tensor tiles, Tensor rows, std::optional<Tensor> bias,
+                                    int64_t n, int64_t k, int64_t activation_bits,
+                                    std::optional<Tensor> residual, Tensor weight, double epsilon) {
+  return run({x, tiles, rows, bias, {}, n, k, activation_bits, {}, to_norm(x, residual, weight, epsilon)});
+}
+
+[[maybe_unused]] void add_linear(Tensor x, Tensor tiles, Tensor rows, std::optional<Tensor> bias, int64_t n,
+                                 int64_t k, int64_t activation_bits, Tensor total, std::string activation,
+                                 std::string plan) {
+  run({x,
+       tiles,
+       rows,
+       bias,
+       {},
+       n,
+       k,
+       activation_bits,
+       plan,
+       activation.empty() ? Prologue{} : to_gate(x, activation),
+       total});
+}
+
 }  // namespace
 
 #define TCGEN_OPERANDS "(Tensor x, Tensor tiles, Tensor rows, Tensor? bias, "
@@ -133,6 +174,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tcgen_ops, m) {
   m.def("linear_no_grad" TCGEN_OPERANDS TCGEN_SIZES "int activation_bits) -> Tensor");
   m.def("grouped_linear" TCGEN_OPERANDS "Tensor offsets, " TCGEN_SIZES "int activation_bits) -> Tensor");
   m.def("run_plan" TCGEN_OPERANDS "Tensor? offsets, " TCGEN_SIZES "str plan) -> Tensor");
+  m.def("norm_linear" TCGEN_OPERANDS TCGEN_SIZES
+        "int activation_bits, Tensor(r!)? residual, Tensor weight, float epsilon) -> Tensor");
+  m.def("add_linear" TCGEN_OPERANDS TCGEN_SIZES
+        "int activation_bits, Tensor(t!) total, str activation, str plan) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(tcgen_ops, CPU, m) {
@@ -146,6 +191,8 @@ STABLE_TORCH_LIBRARY_IMPL(tcgen_ops, CUDA, m) {
   m.impl("linear_no_grad", TORCH_BOX(&linear));
   m.impl("grouped_linear", TORCH_BOX(&grouped_linear));
   m.impl("run_plan", TORCH_BOX(&run_plan));
+  m.impl("norm_linear", TORCH_BOX(&norm_linear));
+  m.impl("add_linear", TORCH_BOX(&add_linear));
 }
 #endif
 

@@ -47,9 +47,10 @@ Tensor combine(Tensor rows, Tensor places, Tensor weights) {
   if (out.numel() == 0) return out;
   const DeviceGuard guard(rows.get_device_index());
   cuda::combine(
+      card_of(rows.get_device_index()),
       {rows.data_ptr(), ints(places), weights.data_ptr(), out.data_ptr(), dtype,
        to_dtype(weights.scalar_type()), int(places.size(0)), int(places.size(1)), int(rows.size(1))},
-      overlaps(rows), current_stream(rows));
+      current_stream(rows));
   return out;
 }
 

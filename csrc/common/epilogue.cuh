@@ -1,4 +1,5 @@
-// From fp32 sums to the output: row factor, input scale and bias are applied before anything is narrowed.
+// From fp32 sums to the output: row factor, input scale and bias are applied before anything is narrowed,
+// and a residual is added afterwards.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -53,6 +54,22 @@ __device__ __forceinline__ uint32_t narrow_pair(float low, float high, Dtype dty
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
+// Each output is added once, so the result is reproducible. Where L2 can do the adding, nothing waits for a
+// load.
+__device__ __forceinline__ void add_outputs(uint16_t* out, uint2 quad, Dtype dtype, bool valid = true) {
+#if __CUDA_ARCH__ >= 900
+  ptx::red_add_4x16(out, quad, dtype == Dtype::kBf16, valid);
+#else
+  if (!valid) return;
+  const auto add = [&](uint32_t a, uint32_t b) {
+    return narrow_pair(widen(a, dtype) + widen(b, dtype), widen(a >> 16, dtype) + widen(b >> 16, dtype),
+                       dtype);
+  };
+  uint2& held = *reinterpret_cast<uint2*>(out);
+  held = {add(held.x, quad.x), add(held.y, quad.y)};
+#endif
+}
+
 // The 32 weight rows of a warp, one to a lane. A strip is 16 of them.
 class LaneRows {
  public:
@@ -97,7 +114,7 @@ class Output {
  public:
   __device__ __forceinline__ Output(const Problem& problem, Range tokens, int first_row, RowTerms lane_terms,
                                     Dtype dtype)
-      : n_(problem.weights.n), dtype_(dtype) {
+      : n_(problem.weights.n), dtype_(dtype), accumulate_(problem.accumulate) {
     const int lane = threadIdx.x % 32, row = first_row + lane % 2 * 8 + lane / 2 % 2 * 4;
     out_ = static_cast<uint16_t*>(problem.out) + int64_t(tokens.begin + lane / 4) * n_ + row;
     tokens_left_ = tokens.size() - lane / 4;
@@ -123,7 +140,9 @@ class Output {
     const uint32_t traded = __shfl_xor_sync(~0u, odd ? pairs[0] : pairs[1], 1);
     const uint2 quad = odd ? uint2{traded, pairs[1]} : uint2{pairs[0], traded};
     const int count = 8 * token_block < tokens_left_ ? rows_left_ - 16 * strip : 0;
-    ptx::st_global_up_to_4x16(out_ + int64_t(8 * token_block) * n_ + 16 * strip, quad, count, n_ % 4 == 0);
+    uint16_t* out = out_ + int64_t(8 * token_block) * n_ + 16 * strip;
+    ptx::st_global_up_to_4x16(out, quad, accumulate_ ? 0 : count, n_ % 4 == 0);
+    add_outputs(out, quad, dtype_, accumulate_ && count > 0);
   }
 
  private:
@@ -131,6 +150,7 @@ class Output {
   int tokens_left_, rows_left_, n_;
   RowTerms terms_[2 * kStrips];
   Dtype dtype_;
+  bool accumulate_;
 };
 
 // The input scales for Output::store. Scratch memory is padded, so that reading past the last token is

@@ -36,6 +36,8 @@ struct Problem {
   // offsets[e] ... offsets[e + 1] - 1 of `x` belong to expert e. Otherwise `offsets` is null.
   const int* offsets = nullptr;
   int experts = 1;
+  // The rounded result is added to `out`, as to a residual. For a GPU, no experts and n a multiple of 8.
+  bool accumulate = false;
 };
 
 }  // namespace tcgen

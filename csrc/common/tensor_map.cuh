@@ -16,8 +16,9 @@ struct Axis {
 };
 
 // Axes go from the innermost out. Reads past `size` give zeros, and such writes are dropped.
-inline CUtensorMap tensor_map(const void* base, std::initializer_list<Axis> axes,
-                              CUtensorMapSwizzle swizzle) {
+// `dtype` matters only to copies that add.
+inline CUtensorMap tensor_map(const void* base, std::initializer_list<Axis> axes, CUtensorMapSwizzle swizzle,
+                              Dtype dtype = Dtype::kBf16) {
   static const auto encode = [] {
     void* function;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
@@ -30,7 +31,8 @@ inline CUtensorMap tensor_map(const void* base, std::initializer_list<Axis> axes
     sizes[rank] = axis.size, strides[rank] = axis.stride_bytes, box[rank] = axis.box, steps[rank++] = 1;
   }
   const auto type = strides[0] == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                    : strides[0] == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                    : strides[0] == 2 ? (dtype == Dtype::kBf16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+                                                               : CU_TENSOR_MAP_DATA_TYPE_FLOAT16)
                                       : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   CUtensorMap map;
   const CUresult status = encode(&map, type, rank, const_cast<void*>(base), sizes, strides + 1, box, steps,

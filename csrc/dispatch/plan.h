@@ -78,12 +78,15 @@ void candidates(const Card& card, const Shape& shape, const Offer& offer);
 // The candidate with the least estimated time; none if the card has no kernel for the dtype.
 std::optional<Plan> choose(const Card& card, const Shape& shape);
 
+struct Prologue;
+
 namespace cuda {
 
 // The facts of the current device.
 Card probe_card();
 
-void run(const Card& card, const Plan& plan, const Problem& problem, void* scratch, void* stream);
+void run(const Card& card, const Plan& plan, const Problem& problem, void* scratch, void* stream,
+         const Prologue* prologue = nullptr);
 
 }  // namespace cuda
 }  // namespace tcgen

@@ -1,7 +1,6 @@
 #include <algorithm>
 
-#include "common/epilogue.cuh"
-#include "common/launch.cuh"
+#include "fused/common.cuh"
 #include "fused/routing.h"
 
 namespace tcgen::cuda {
@@ -9,12 +8,6 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 constexpr int kCombineThreads = 128;
-
-__device__ __forceinline__ int warp_sum(int value) {
-#pragma unroll
-  for (int step = 16; step; step /= 2) value += __shfl_xor_sync(~0u, value, step);
-  return value;
-}
 
 // A CTA serves one expert, and each of its warps one stretch of the pairs. Counting tells a warp where its
 // pairs of that expert begin, so the CTAs need nothing from each other.
@@ -53,21 +46,35 @@ __global__ void __launch_bounds__(kMaxThreads) route_kernel(const Routing r) {
 }
 
 // A thread sums 8 outputs of one token.
-__global__ void __launch_bounds__(kCombineThreads) combine_kernel(const Combining c) {
+__global__ void __launch_bounds__(kCombineThreads) combine_kernel(const bool early, const Combining c) {
   const int token = blockIdx.x, column = 8 * (blockIdx.y * kCombineThreads + threadIdx.x);
-  ptx::griddepcontrol_wait();
-  ptx::griddepcontrol_launch_dependents();
+  enter_chain(early);
   if (column >= c.width) return;
   float sums[8] = {};
-#pragma unroll 4
-  for (int pair = token * c.top_k; pair < (token + 1) * c.top_k; ++pair) {
-    const float weight = load_as_float(c.weights, c.weight_dtype, pair);
-    const uint4 row = *reinterpret_cast<const uint4*>(
-        static_cast<const uint16_t*>(c.rows) +
-        std::clamp<int64_t>(c.places[pair], 0, c.tokens * c.top_k - 1) * c.width + column);
-    const uint32_t words[4] = {row.x, row.y, row.z, row.w};
+  // Eight choices at a time, so that their loads overlap.
+  for (int first = 0; first < c.top_k; first += 8) {
+    float weights[8];
+    uint4 rows[8];
+    int places[8];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) sums[i] = fmaf(weight, widen(words[i / 2] >> i % 2 * 16, c.dtype), sums[i]);
+    for (int j = 0; j < 8; ++j) {
+      const int pair = token * c.top_k + min(first + j, c.top_k - 1);
+      weights[j] = load_as_float(c.weights, c.weight_dtype, pair);
+      places[j] = min(max(c.places[pair], 0), c.tokens * c.top_k - 1);
+    }
+    ptx::griddepcontrol_wait();
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      rows[j] = ptx::ld_global_v4(
+          static_cast<const uint16_t*>(c.rows) + int64_t(places[j]) * c.width + column, first + j < c.top_k);
+    }
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const uint32_t words[4] = {rows[j].x, rows[j].y, rows[j].z, rows[j].w};
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        sums[i] = fmaf(weights[j], widen(words[i / 2] >> i % 2 * 16, c.dtype), sums[i]);
+    }
   }
   *reinterpret_cast<uint4*>(static_cast<uint16_t*>(c.out) + int64_t(token) * c.width + column) = {
       narrow_pair(sums[0], sums[1], c.dtype), narrow_pair(sums[2], sums[3], c.dtype),
@@ -82,10 +89,10 @@ void route(const Routing& routing, bool overlap, void* stream) {
       {.grid = dim3(routing.experts), .threads = threads, .overlap = overlap, .stream = stream}, routing);
 }
 
-void combine(const Combining& combining, bool overlap, void* stream) {
+void combine(const Card& card, const Combining& combining, void* stream) {
   const dim3 grid(combining.tokens, ceil_div(combining.width, 8 * kCombineThreads));
-  launch<combine_kernel>({.grid = grid, .threads = kCombineThreads, .overlap = overlap, .stream = stream},
-                         combining);
+  launch_chained<combine_kernel>(card, {.grid = grid, .threads = kCombineThreads, .stream = stream},
+                                 combining.rows, combining);
 }
 
 }  // namespace tcgen::cuda

@@ -1,7 +1,7 @@
 // What stands before and after the grouped GEMMs of a mixture of experts.
 #pragma once
 
-#include "common/problem.h"
+#include "dispatch/plan.h"
 
 namespace tcgen::cuda {
 
@@ -25,6 +25,6 @@ struct Combining {
 };
 
 void route(const Routing& routing, bool overlap, void* stream);
-void combine(const Combining& combining, bool overlap, void* stream);
+void combine(const Card& card, const Combining& combining, void* stream);
 
 }  // namespace tcgen::cuda

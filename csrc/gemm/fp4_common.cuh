@@ -136,6 +136,11 @@ struct ScaledInHardware {
 __device__ __forceinline__ void store_outputs(const Problem& p, int token, int first_row, uint4 outputs) {
   const int n = p.weights.n;
   uint16_t* out = static_cast<uint16_t*>(p.out) + int64_t(token) * n + first_row;
+  if (p.accumulate) {
+    add_outputs(out, {outputs.x, outputs.y}, p.dtype, first_row < n);
+    add_outputs(out + 4, {outputs.z, outputs.w}, p.dtype, first_row < n);
+    return;
+  }
   if (n % 8 == 0) {
     if (first_row < n) *reinterpret_cast<uint4*>(out) = outputs;
     return;

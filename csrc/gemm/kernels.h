@@ -13,6 +13,9 @@ struct Call {
   void* stream;
   // No kernel that may still be running writes the weights, so they can be read before griddepcontrol.wait.
   bool weights_ready = false;
+  // A small kernel runs between the previous GEMM and this one.
+  bool follows_small_kernel = false;
+  const Prologue* prologue = nullptr;  // only for a plan that rounds to 8 bits
 
   // Whether kernels may start before the previous one ends.
   bool overlap() const { return card.code_sm >= 90; }
@@ -34,5 +37,8 @@ struct Input {
 // The input as a 16-bit or 8-bit plan reads it: as given, or rounded to E4M3 at the start of the scratch
 // memory.
 Input prepare_input(const Call& call);
+
+// Applies the call's prologue and rounds the result, in one kernel.
+void round_prologue(const Call& call, uint8_t* rounded, float* scales);
 
 }  // namespace tcgen::cuda

@@ -384,7 +384,8 @@ __device__ __forceinline__ void store_by_tma(const Params& p, const Work& work, 
       return;
     }
     if (leader) {
-      ptx::tma_store_2d(&p.output, row, token, buffer);
+      p.problem.accumulate ? ptx::tma_reduce_add_2d(&p.output, row, token, buffer)
+                           : ptx::tma_store_2d(&p.output, row, token, buffer);
       ptx::cp_async_bulk_commit_group();
     }
   }
@@ -556,7 +557,7 @@ void run_wgmma(const Call& call) {
   if (p.tma_store) {
     p.output = tensor_map(problem.out,
                           {{weights.n, 2, 64}, {problem.m, int64_t(weights.n) * 2, WgmmaSmem::kStoreTokens}},
-                          CU_TENSOR_MAP_SWIZZLE_128B);
+                          CU_TENSOR_MAP_SWIZZLE_128B, problem.dtype);
     clusters = std::min(clusters, call.card.cluster_sms[cluster - 1] / cluster * (sharing ? 2 : 1));
   }
   const Launch how{.grid = dim3(clusters * cluster),

@@ -20,6 +20,12 @@ __device__ __forceinline__ uint32_t lop3_select(uint32_t mask, uint32_t set, uin
   return result;
 }
 
+__device__ __forceinline__ float ex2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // The next three need sm_89.
 __device__ __forceinline__ uint32_t cvt_f16x2_e4m3x2(uint16_t bytes) {
   uint32_t result;

@@ -90,6 +90,15 @@ __device__ __forceinline__ void st_global_up_to_4x16(void* address, uint2 values
       "r"(values.x), "r"(values.y), "r"(count), "r"(int(wide)));
 }
 
+// Adds four bf16 or fp16 values to those in memory, if `valid`. From sm_90 on.
+__device__ __forceinline__ void red_add_4x16(void* address, uint2 values, bool bf16, bool valid) {
+  asm volatile(
+      "{ .reg .pred v, p, q; setp.ne.b32 v, %4, 0; setp.ne.and.b32 p|q, %3, 0, v;"
+      " @p red.global.add.noftz.v2.bf16x2 [%0], {%1, %2}; @q red.global.add.noftz.v2.f16x2 [%0], {%1, %2}; "
+      "}" ::"l"(address),
+      "r"(values.x), "r"(values.y), "r"(int(bf16)), "r"(int(valid)));
+}
+
 // Transposes an 8 x 8 matrix of 16-bit values held as an MMA fragment.
 __device__ __forceinline__ uint32_t movmatrix_trans(uint32_t pair) {
   uint32_t result;

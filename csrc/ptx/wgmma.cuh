@@ -21,8 +21,8 @@ __device__ __forceinline__ void wgmma_wait_group() {
 template <int kBlocks>
 __device__ __forceinline__ void pin(float (&d)[kBlocks][4]) {
 #pragma unroll
-  for (auto& block : d)
-    asm volatile("" : "+f"(block[0]), "+f"(block[1]), "+f"(block[2]), "+f"(block[3])::"memory");
+  for (int i = 0; i < kBlocks; ++i)
+    asm volatile("" : "+f"(d[i][0]), "+f"(d[i][1]), "+f"(d[i][2]), "+f"(d[i][3])::"memory");
 }
 
 // Keeps the compiler from sinking the computation of operands below a fence.
@@ -37,6 +37,11 @@ constexpr uint32_t wgmma_start(uint32_t address) { return (address & 0x3FFFF) >>
 constexpr uint64_t wgmma_descriptor(uint32_t start) {
   constexpr uint64_t kBytesPer8Rows = 1024, kSwizzle128 = 1;
   return start | kBytesPer8Rows >> 4 << 32 | kSwizzle128 << 62;
+}
+
+// Describes a transposed operand: for each k, rows of 64 values along N, in panels `panel_bytes` apart.
+constexpr uint64_t wgmma_transposed_descriptor(uint32_t start, uint32_t panel_bytes) {
+  return wgmma_descriptor(start | panel_bytes >> 4 << 16);
 }
 
 enum class Operand { kBf16, kFp16, kE4m3 };
@@ -68,11 +73,16 @@ enum class Operand { kBf16, kFp16, kE4m3 };
 #define TCGEN_ISSUE(n, types, inputs, options)                                                \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n types " {" TCGEN_TEXT##n "}, " inputs options \
                : TCGEN_SUMS##n : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+#define TCGEN_ISSUE16(n, types, inputs)                               \
+  {                                                                   \
+    if constexpr (kTransposed) TCGEN_ISSUE(n, types, inputs, ", 1, 1, 1, 1;"); \
+    else TCGEN_ISSUE(n, types, inputs, ", 1, 1, 1, 0;");              \
+  }
 #define TCGEN_WGMMA(n, inputs)                                                                            \
-  template <Operand kOperand>                                                                             \
+  template <Operand kOperand, bool kTransposed = false>                                                   \
   __device__ __forceinline__ void wgmma(float (&d)[n / 8][4], uint4 a, uint64_t b) {                      \
-    if constexpr (kOperand == Operand::kBf16) TCGEN_ISSUE(n, "k16.f32.bf16.bf16", inputs, ", 1, 1, 1, 0;"); \
-    if constexpr (kOperand == Operand::kFp16) TCGEN_ISSUE(n, "k16.f32.f16.f16", inputs, ", 1, 1, 1, 0;");   \
+    if constexpr (kOperand == Operand::kBf16) TCGEN_ISSUE16(n, "k16.f32.bf16.bf16", inputs)               \
+    if constexpr (kOperand == Operand::kFp16) TCGEN_ISSUE16(n, "k16.f32.f16.f16", inputs)                 \
     if constexpr (kOperand == Operand::kE4m3) TCGEN_ISSUE(n, "k32.f32.e4m3.e4m3", inputs, ", 1, 1, 1;");    \
   }
 TCGEN_WGMMA(16, "{%8, %9, %10, %11}, %12")

@@ -89,6 +89,10 @@ class Activation:
         for hook_attribute in ("forward", "_old_forward", "_hf_hook"):
             vars(self._experts).pop(hook_attribute, None)
 
+    @property
+    def function(self) -> nn.Module | None:
+        return getattr(self._experts, "act_fn", None)
+
     def __call__(self, projected: Tensor) -> Tensor:
         experts: Any = self._experts
         if not getattr(experts, "has_gate", True):

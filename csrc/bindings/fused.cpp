@@ -1,0 +1,182 @@
+// The operators that run between a decoder's GEMMs; tcgen_ops/ops/fused.py describes them.
+#include "bindings/fused.h"
+
+#include "bindings/cards.h"
+
+namespace tcgen::bindings {
+
+#ifdef TCGEN_WITH_CUDA
+namespace {
+
+// Calls launch(card, stream) on the device of `x`, unless that is empty.
+template <class Launch>
+void on_device(const Tensor& x, Launch launch) {
+  if (x.numel() == 0) return;
+  require(x.is_cuda(), "the fused kernels take CUDA tensors");
+  const DeviceGuard guard(x.get_device_index());
+  launch(card_of(x.get_device_index()), current_stream(x));
+}
+
+Tensor run_prologue(const Tensor& x, const Prologue& prologue) {
+  Rows rows = to_rows(x, prologue.norm_weight ? 1 : 2);
+  std::vector<int64_t> sizes = x.sizes().vec();
+  sizes.back() = rows.width;
+  Tensor out = empty_like(x, sizes, x.scalar_type());
+  rows.out = out.data_ptr();
+  on_device(x, [&](const Card& card, void* stream) { cuda::run_prologue(card, prologue, rows, stream); });
+  return out;
+}
+
+Tensor add_rms_norm(Tensor x, std::optional<Tensor> residual, Tensor weight, double epsilon) {
+  return run_prologue(x, to_norm(x, residual, weight, epsilon));
+}
+
+Tensor gate(Tensor x, std::string activation) { return run_prologue(x, to_gate(x, activation)); }
+
+Heads to_heads(const Tensor& qkv, const Tensor& keys, const Tensor& values, const Tensor& cos,
+               const Tensor& sin, const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm,
+               double epsilon) {
+  const Rows rows = to_rows(qkv);
+  require(keys.dim() == 4 && qkv.dim() == 3 && qkv.size(0) == keys.size(0),
+          "qkv must be [batch, tokens, features] and the cache [batch, heads, capacity, head_dim]");
+  const int64_t kv_heads = keys.size(1), capacity = keys.size(2), dim = keys.size(3);
+  require(dim == 64 || dim == 128, "a head must have 64 or 128 dimensions, got ", dim);
+  const int64_t heads = rows.width / dim - 2 * kv_heads;
+  require(rows.width % dim == 0 && kv_heads > 0 && heads > 0 && heads % kv_heads == 0, rows.width,
+          " features are not the queries, keys and values of ", kv_heads, " cached heads");
+  require(qkv.size(1) <= capacity && capacity <= 1 << 24, "a cache of ", capacity, " tokens cannot take ",
+          qkv.size(1), ", or exceeds 2^24");
+  require(q_norm.has_value() == k_norm.has_value(), "queries and keys are both normalised, or neither");
+  return {qkv.data_ptr(),
+          operand("the keys", keys, qkv, keys.numel()),
+          operand("the values", values, qkv, keys.numel()),
+          operand("cos", cos, qkv, capacity * dim),
+          operand("sin", sin, qkv, capacity * dim),
+          q_norm ? operand("q_norm", *q_norm, qkv, dim) : nullptr,
+          k_norm ? operand("k_norm", *k_norm, qkv, dim) : nullptr,
+          float(epsilon),
+          rows.dtype,
+          int(keys.size(0)),
+          int(heads),
+          int(kv_heads),
+          int(dim),
+          int(capacity)};
+}
+
+void rotate_prompt(Tensor qkv, Tensor keys, Tensor values, Tensor cos, Tensor sin,
+                   std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double epsilon) {
+  const Heads heads = to_heads(qkv, keys, values, cos, sin, q_norm, k_norm, epsilon);
+  on_device(qkv, [&](const Card& card, void* stream) { cuda::run_rotary(card, heads, qkv.size(1), stream); });
+}
+
+Tensor attend_prompt(Tensor qkv, Tensor keys, Tensor values, Tensor cos, Tensor sin,
+                     std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double epsilon, double scale,
+                     int64_t window) {
+  const Heads heads = to_heads(qkv, keys, values, cos, sin, q_norm, k_norm, epsilon);
+  require(scale > 0 && window >= 0, "attention takes a positive scale, and a window of 0 or more");
+  const int tokens = qkv.size(1);
+  Tensor out = empty_like(qkv, {heads.batch, tokens, heads.heads * heads.head_dim}, qkv.scalar_type());
+  on_device(qkv, [&](const Card& card, [[maybe_unused]] void* stream) {
+    require(card.sm == 90 && card.native, "this attention kernel needs Hopper, and a build for it");
+#ifdef TCGEN_WITH_SM90
+    cuda::run_rotary(card, heads, tokens, stream);
+    const int seen = window && window < tokens ? window : kMaxExtent;
+    cuda::run_prompt_attention(heads, {out.data_ptr(), tokens, seen, float(scale)}, stream);
+#endif
+  });
+  return out;
+}
+
+Tensor attend_step(Tensor qkv, Tensor keys, Tensor values, Tensor cos, Tensor sin,
+                   std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double epsilon,
+                   Tensor positions, Tensor counters, double scale, int64_t window) {
+  Step step{to_heads(qkv, keys, values, cos, sin, q_norm, k_norm, epsilon)};
+  require(qkv.size(1) == 1 && window >= 0,
+          "a step takes one token of each sequence, and a window of 0 or more");
+  const int64_t heads = int64_t(step.batch) * step.heads;
+  step.positions = static_cast<int64_t*>(operand("positions", positions, qkv, step.batch, ScalarType::Long));
+  step.counters = static_cast<unsigned*>(operand("counters", counters, qkv, heads, ScalarType::Int));
+  step.scale = scale;
+  step.window = std::min<int64_t>(window, step.capacity);
+  Tensor out = empty_like(qkv, {step.batch, 1, step.heads * step.head_dim}, qkv.scalar_type());
+  step.out = out.data_ptr();
+  on_device(qkv, [&](const Card& card, void* stream) {
+    step.splits = cuda::attention_splits(card, step, step.window);
+    std::optional<Tensor> partials;
+    if (step.splits > 1) {
+      partials = empty_like(qkv, {heads, step.splits, partial_floats(step.head_dim)}, ScalarType::Float);
+      step.partials = static_cast<float*>(partials->data_ptr());
+    }
+    cuda::run_attention(card, step, stream);
+  });
+  return out;
+}
+
+Tensor router_logits(Tensor x, Tensor weight) {
+  Rows rows = to_rows(x);
+  require(rows.count <= kMaxRoutedTokens && weight.dim() == 2 && weight.size(0) > 0 &&
+              weight.size(0) <= kMaxRoutedExperts,
+          "the kernel scores at most ", kMaxRoutedTokens, " tokens for 1 to ", kMaxRoutedExperts, " experts");
+  const int64_t experts = weight.size(0);
+  const void* matrix = operand("the router's weight", weight, x, experts * rows.width);
+  Tensor out = empty_like(x, {rows.count, experts}, x.scalar_type());
+  rows.out = out.data_ptr();
+  on_device(x, [&](const Card& card, void* stream) {
+    cuda::run_router_logits(card, rows, matrix, experts, stream);
+  });
+  return out;
+}
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> choose_experts(Tensor x, Tensor logits, int64_t top_k,
+                                                          bool normalize) {
+  Rows rows = to_rows(x);
+  const int64_t experts = logits.dim() ? logits.size(logits.dim() - 1) : 0;
+  require(rows.count > 0 && rows.count <= kMaxRoutedTokens && experts <= kMaxRoutedExperts && top_k > 0 &&
+              top_k <= std::min<int64_t>(experts, kMaxTopK),
+          "the kernel routes 1 to ", kMaxRoutedTokens, " tokens to at most ", kMaxTopK, " of at most ",
+          kMaxRoutedExperts, " experts");
+  const void* scores = operand("the logits", logits, x, rows.count * experts);
+  Tensor sorted = empty_like(x, {rows.count * top_k, rows.width}, x.scalar_type()),
+         offsets = empty_like(x, {experts + 1}, ScalarType::Int),
+         places = empty_like(x, {rows.count, top_k}, ScalarType::Int),
+         weights = empty_like(x, {rows.count, top_k}, x.scalar_type());
+  rows.out = sorted.data_ptr();
+  const Choices choices{rows.count, int(top_k), static_cast<int*>(places.data_ptr()), weights.data_ptr()};
+  on_device(x, [&](const Card& card, void* stream) {
+    cuda::run_router(card, choices, rows, scores, experts, normalize, static_cast<int*>(offsets.data_ptr()),
+                     stream);
+  });
+  return {sorted, offsets, places, weights};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(tcgen_ops, CompositeExplicitAutograd, m) {
+  m.impl("add_rms_norm", TORCH_BOX(&add_rms_norm));
+  m.impl("gate", TORCH_BOX(&gate));
+  m.impl("rotate_prompt", TORCH_BOX(&rotate_prompt));
+  m.impl("attend_prompt", TORCH_BOX(&attend_prompt));
+  m.impl("router_logits", TORCH_BOX(&router_logits));
+  m.impl("attend_step", TORCH_BOX(&attend_step));
+  m.impl("choose_experts", TORCH_BOX(&choose_experts));
+}
+#endif
+
+#define TCGEN_CACHE                                                                                    \
+  "Tensor(k!) keys, Tensor(v!) values, Tensor cos, Tensor sin, Tensor? q_norm, Tensor? k_norm, float " \
+  "epsilon"
+
+STABLE_TORCH_LIBRARY_FRAGMENT(tcgen_ops, m) {
+  m.def("add_rms_norm(Tensor x, Tensor(r!)? residual, Tensor weight, float epsilon) -> Tensor");
+  m.def("gate(Tensor x, str activation) -> Tensor");
+  m.def("rotate_prompt(Tensor(q!) qkv, " TCGEN_CACHE ") -> ()");
+  m.def("attend_prompt(Tensor(q!) qkv, " TCGEN_CACHE ", float scale, int window) -> Tensor");
+  m.def("router_logits(Tensor x, Tensor weight) -> Tensor");
+  m.def("attend_step(Tensor qkv, " TCGEN_CACHE
+        ", Tensor positions, Tensor(c!) counters, float scale, int window) -> Tensor");
+  m.def(
+      "choose_experts(Tensor x, Tensor logits, int top_k, bool normalize) -> (Tensor, Tensor, Tensor, "
+      "Tensor)");
+}
+
+}  // namespace tcgen::bindings

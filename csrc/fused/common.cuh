@@ -1,0 +1,72 @@
+// What the kernels between the GEMMs share: arithmetic on 16-bit pairs, and their place in the chain.
+#pragma once
+
+#include "common/chain.cuh"
+#include "common/decode.cuh"
+#include "common/epilogue.cuh"
+#include "fused/kernels.h"
+
+namespace tcgen::cuda {
+
+inline constexpr float kLog2e = 1.44269504f;
+
+template <Dtype kDtype>
+__device__ __forceinline__ float2 widen_pair(uint32_t pair) {
+  return {__low2float(Pair<kDtype>::vector(pair)), __high2float(Pair<kDtype>::vector(pair))};
+}
+
+// These two are never contracted into one multiply-add, which would skip a rounding.
+template <Dtype kDtype>
+__device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
+  return Pair<kDtype>::bits(__hadd2_rn(Pair<kDtype>::vector(a), Pair<kDtype>::vector(b)));
+}
+
+template <Dtype kDtype>
+__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return Pair<kDtype>::bits(__hmul2_rn(Pair<kDtype>::vector(a), Pair<kDtype>::vector(b)));
+}
+
+template <Dtype kDtype>
+__device__ __forceinline__ float add_products(float sum, uint32_t a, uint32_t b) {
+  const float2 x = widen_pair<kDtype>(a), y = widen_pair<kDtype>(b);
+  return fmaf(x.y, y.y, fmaf(x.x, y.x, sum));
+}
+
+// The last step of RMSNorm.
+template <Dtype kDtype>
+__device__ __forceinline__ uint32_t normalize_pair(uint32_t pair, float inverse_rms, uint32_t weights) {
+  const float2 x = widen_pair<kDtype>(pair);
+  return multiply_pairs<kDtype>(weights, narrow_pair(x.x * inverse_rms, x.y * inverse_rms, kDtype));
+}
+
+template <class Value>
+__device__ __forceinline__ Value warp_sum(Value value) {
+#pragma unroll
+  for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(~0u, value, step);
+  return value;
+}
+
+// Releases the next kernel as soon as chain.cuh allows. If `early`, the caller goes on to load what it can,
+// and waits before it reads the previous GEMM's output or writes anything.
+__device__ __forceinline__ void enter_chain(bool early) {
+  if (!early) ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+}
+
+// Launches kKernel(early, args...). `input` is the one operand that the previous GEMM may have written.
+template <auto kKernel, class... Args>
+void launch_chained(const Card& card, Launch how, const void* input, const Args&... args) {
+  const Link link(how.stream);
+  how.overlap = card.code_sm >= 90;
+  raise_smem_limit<kKernel>();
+  launch<kKernel>(how, link.follows_gemm_of(input), args...);
+  link.close();
+}
+
+template <class Use>
+void select_head(const Heads& heads, Use use) {
+  select_dtype(heads.dtype,
+               [&](auto dtype) { select<64, 128>(heads.head_dim, [&](auto dim) { use(dtype, dim); }); });
+}
+
+}  // namespace tcgen::cuda

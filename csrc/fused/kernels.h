@@ -1,0 +1,93 @@
+// The kernels that run between a decoder's GEMMs. All tensors are contiguous and 16-byte aligned.
+// They round wherever the same steps in PyTorch would; tcgen_ops/ops/fused.py holds those steps.
+#pragma once
+
+#include "dispatch/plan.h"
+
+namespace tcgen {
+
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh };
+
+// What turns the rows that a caller has into a GEMM's input: RMSNorm, or a gate.
+struct Prologue {
+  const void* norm_weight = nullptr;
+  float epsilon = 0;
+  void* residual = nullptr;             // if given, a row is added to it, in place, and the sum is normalised
+  Activation gate = Activation::kNone;  // rows are twice as long: gate(first half) * second half
+
+  explicit operator bool() const { return norm_weight || gate != Activation::kNone; }
+};
+
+// The longest row that one CTA holds in registers, as it must to normalise it or to round it to 8 bits.
+inline constexpr int kMaxHeldRow = 32768;
+
+struct Rows {
+  const void* x;
+  void* out;
+  Dtype dtype;
+  int count, width;  // of the output; `width` is a multiple of 8
+};
+
+// One layer's attention: the projections of the new tokens, and the cache.
+struct Heads {
+  void* qkv;                    // [batch][tokens][heads + 2 * kv_heads][head_dim]
+  void *keys, *values;          // [batch][kv_heads][capacity][head_dim]
+  const void *cos, *sin;        // [capacity][head_dim]
+  const void *q_norm, *k_norm;  // [head_dim], or both null
+  float epsilon;
+  Dtype dtype;
+  int batch, heads, kv_heads, head_dim, capacity;
+};
+
+// Causal attention over the first `tokens` of the cache.
+struct Prompt {
+  void* out;  // [batch][tokens][heads][head_dim]
+  int tokens;
+  int window;   // the tokens that a query sees, its own included
+  float scale;  // positive
+};
+
+// Attention for one new token of each sequence.
+struct Step : Heads {
+  const int64_t* positions;  // of the new tokens, which are also their places in the cache
+  void* out;                 // [batch][heads][head_dim]
+  float scale;
+  int window;          // the tokens that a query sees, its own included; 0 for all
+  int splits;          // the most CTAs that share one sequence and head
+  float* partials;     // [batch][heads][splits][partial_floats], if there are several splits
+  unsigned* counters;  // [batch][heads], zero before and after
+};
+
+TCGEN_SHARED_FN int partial_floats(int head_dim) { return head_dim + 4; }
+
+// The experts that a few tokens go to.
+struct Choices {
+  int tokens, top_k;
+  int* places;    // [tokens][top_k]: where each choice lies among the rows sorted by expert
+  void* weights;  // [tokens][top_k]
+};
+
+inline constexpr int kMaxRoutedTokens = 64, kMaxRoutedExperts = 256, kMaxTopK = 32;
+
+namespace cuda {
+
+void run_prologue(const Card& card, const Prologue& prologue, const Rows& rows, void* stream);
+
+// Rotates the queries of a prompt in place, and writes its keys and values to the start of the cache.
+void run_rotary(const Card& card, const Heads& heads, int tokens, void* stream);
+
+void run_prompt_attention(const Heads& heads, const Prompt& prompt, void* stream);  // sm_90 alone
+
+int attention_splits(const Card& card, const Heads& heads, int window);
+void run_attention(const Card& card, const Step& step, void* stream);
+
+// logits [tokens][experts] = rows * weight^T, for a few rows.
+void run_router_logits(const Card& card, const Rows& rows, const void* weight, int experts, void* stream);
+
+// Chooses experts from `logits` [tokens][experts], sorts copies of the rows by expert, and fills in `choices`
+// and the offsets of a grouped problem.
+void run_router(const Card& card, const Choices& choices, const Rows& rows, const void* logits, int experts,
+                bool normalize, int* offsets, void* stream);
+
+}  // namespace cuda
+}  // namespace tcgen

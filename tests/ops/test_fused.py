@@ -1,0 +1,214 @@
+"""The kernels between the GEMMs, against the same operators on the CPU, where they are plain PyTorch."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+from tcgen_ops import FP4Linear, ops
+from tcgen_ops.nn.fused import Projection
+from tcgen_ops.ops import fused, graphs
+from tcgen_ops.ops.library import native
+from tests.ops.test_gemm import variety
+
+pytestmark = pytest.mark.gpu
+dtypes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+
+
+def on_gpu(arguments):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.cuda(), arguments)
+
+
+def assert_rounds_alike(actual, expected, ulps=2):
+    """Element by element, with a floor under the magnitude for sums that cancel."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    wide = expected.float().cpu()
+    unit = torch.finfo(expected.dtype).eps * (wide.abs() + wide.square().mean(-1, keepdim=True).sqrt() + 1e-4)
+    worst = float(((actual.float().cpu() - wide).abs() / unit).max())
+    assert worst <= ulps
+
+
+def random_norm(width, dtype):
+    return fused.Norm((1 + 0.3 * torch.randn(width)).to(dtype), 1e-2)
+
+
+def random_heads(batch, kv_heads, capacity, head_dim, dtype, normalized):
+    angles = (torch.rand(capacity, head_dim // 2) * 7).repeat(1, 2)
+    caches = [torch.randn(batch, kv_heads, capacity, head_dim).to(dtype) for _ in range(2)]
+    norms = (random_norm(head_dim, dtype).weight, *random_norm(head_dim, dtype)) if normalized else ()
+    return fused.Heads(*caches, angles.cos().to(dtype), angles.sin().to(dtype), *norms)
+
+
+def random_layer(n, k, dtype, activation_bits):
+    weight = ops.quantize(torch.randn(n, k, device="cuda") * k**-0.5, "nvfp4")
+    return FP4Linear.from_quantized(weight, torch.randn(n, device="cuda", dtype=dtype), dtype, activation_bits)
+
+
+@dtypes
+@pytest.mark.parametrize("rows, width", [(1, 8), (3, 72), (1, 4096), (200, 5120), (2, 16392), (2, 32768)])
+def test_norm(dtype, rows, width):
+    x, residual = torch.randn(2, rows, width).to(dtype) * torch.logspace(-1, 2, rows).to(dtype)[:, None]
+    for arguments in (x, None, random_norm(width, dtype)), (x, residual, random_norm(width, dtype)):
+        given = on_gpu(arguments)
+        assert_rounds_alike(fused.add_rms_norm(*given), fused.add_rms_norm(*arguments))
+    assert given[1].cpu().equal(residual)
+
+
+@dtypes
+@pytest.mark.parametrize("activation", fused.ACTIVATIONS)
+def test_gate(dtype, activation):
+    for shape in (1, 16), (3, 2, 4112):
+        x = (torch.randn(shape) * 3).to(dtype)
+        assert_rounds_alike(fused.gate(x.cuda(), activation), fused.gate(x, activation))
+    extremes = torch.tensor([-6e4, -200, -20, 0, 1e-3, 20, 200, 6e4, *[1] * 8]).to(dtype)
+    torch.testing.assert_close(fused.gate(extremes.cuda(), activation).cpu(), fused.gate(extremes, activation))
+
+
+@dtypes
+@pytest.mark.parametrize("rows, n, k", [(1, 96, 64), (16, 512, 1040), (1100, 4096, 2064), (520, 2048, 32784)])
+def test_a_prologue_changes_no_bit_by_sharing_the_rounding_kernel(dtype, rows, n, k):
+    packed = Projection(random_layer(n, k, dtype, 8)).joined
+    x, residual = torch.randn(2, rows, k, device="cuda", dtype=dtype)
+    norm, twin = on_gpu(random_norm(k, dtype)), residual.clone()
+    with torch.no_grad():
+        assert fused.norm_linear(x, residual, norm, packed).equal(
+            ops.linear(fused.add_rms_norm(x, twin, norm), *packed)
+        )
+        assert residual.equal(twin)
+        x = torch.cat([x, residual], dim=-1)
+        for activation in fused.ACTIVATIONS:
+            total = x.new_zeros(rows, n)
+            fused.add_linear(total, x, packed, activation)
+            assert total.equal(ops.linear(fused.gate(x, activation), *packed))
+
+
+@dtypes
+@pytest.mark.parametrize("m, n, k", [(1, 200, 1088), (23, 8, 192), (61, 200, 1088), (200, 72, 9024), (1500, 3000, 304)])
+@torch.no_grad()
+def test_every_gemm_adds_its_rounded_result_to_a_residual(dtype, m, n, k):
+    packed = Projection(random_layer(n, k, dtype, 4)).joined
+    x, guarded = torch.randn(m, k, device="cuda", dtype=dtype), torch.randn(m + 2, n, device="cuda", dtype=dtype)
+    for plan in variety(ops.candidates(ops.card(), "nvfp4", dtype, 4, m, n, k), extra=30):
+        actual, expected = guarded.clone(), guarded.clone()
+        native.add_linear(x, *packed, actual[1:-1], "", plan.name)
+        expected[1:-1] += ops.run_plan(plan.name, x, *packed[:4])
+        assert actual.equal(expected), plan.name
+
+
+@dtypes
+@pytest.mark.parametrize(
+    "heads, kv_heads, head_dim, normalized, window",
+    [(32, 8, 128, False, 0), (9, 3, 64, True, 0), (2, 2, 64, False, 5), (44, 4, 128, True, 600)],
+)
+class TestAttention:
+    @pytest.mark.parametrize("tokens", [1, 37, 129, 900])
+    @pytest.mark.parametrize("own_kernel", [False, True])
+    def test_prompt(self, dtype, heads, kv_heads, head_dim, normalized, window, tokens, own_kernel, monkeypatch):
+        if not own_kernel:
+            monkeypatch.setattr(fused, "_is_hopper", lambda device: False)
+        batch = 1 if tokens > 200 else 2
+        cache = random_heads(batch, kv_heads, tokens + 13, head_dim, dtype, normalized)
+        cache.keys[:] = cache.values[:] = torch.nan
+        arguments = torch.randn(batch, tokens, (heads + 2 * kv_heads) * head_dim).to(dtype), cache, 0.1, window
+        given = on_gpu(arguments)
+        assert_rounds_alike(fused.attend_prompt(*given), fused.attend_prompt(*arguments), ulps=4)
+        assert_rounds_alike(given[1].keys.nan_to_num(7), cache.keys.nan_to_num(7))
+        assert given[1].values.cpu().nan_to_num(7).equal(cache.values.nan_to_num(7))
+
+    @pytest.mark.parametrize("places", [[0, 1, 15, 16, 17, 127, 128, 129, 300], [512, 513, 0], [2500], [1100, 40]])
+    def test_step(self, dtype, heads, kv_heads, head_dim, normalized, window, places):
+        batch = len(places)
+        cache = random_heads(batch, kv_heads, max(places) + 1, head_dim, dtype, normalized)
+        for row, place in enumerate(places):
+            cache.keys[row, :, place:] = cache.values[row, :, place:] = torch.nan
+        qkv = torch.randn(batch, 1, (heads + 2 * kv_heads) * head_dim).to(dtype)
+        arguments = qkv, cache, torch.tensor(places), torch.zeros(batch, heads, dtype=torch.int32), 0.15, window
+        given = on_gpu(arguments)
+        actual = fused.attend_step(*given)
+        assert_rounds_alike(actual, fused.attend_step(*arguments), ulps=4)
+        assert_rounds_alike(given[1].keys.nan_to_num(7), cache.keys.nan_to_num(7))
+        assert given[1].values.cpu().nan_to_num(7).equal(cache.values.nan_to_num(7))
+        assert all(fused.attend_step(*given).equal(actual) for _ in range(20))
+        assert not given[3].any()
+
+
+@dtypes
+@pytest.mark.parametrize("tokens, experts, top_k", [(1, 128, 8), (5, 3, 3), (64, 256, 32), (17, 60, 1)])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_choose_experts(dtype, tokens, experts, top_k, normalize):
+    tied_logits = torch.randint(-30, 10, (tokens, experts)) / 4
+    arguments = torch.randn(tokens, 2056).to(dtype), tied_logits.to(dtype), top_k, normalize
+    *actual, weights = fused.choose_experts(*on_gpu(arguments))
+    *expected, expected_weights = fused.choose_experts(*arguments)
+    assert all(ours.cpu().equal(theirs) for ours, theirs in zip(actual, expected, strict=True))
+    assert_rounds_alike(weights, expected_weights)
+
+
+@dtypes
+@pytest.mark.parametrize("tokens, experts, width", [(1, 128, 2048), (8, 3, 72), (3, 256, 4104)])
+def test_router_logits(dtype, tokens, experts, width):
+    x, weight = torch.randn(tokens, width).to(dtype), torch.randn(experts, width).to(dtype)
+    assert_rounds_alike(fused.router_logits(x.cuda(), weight.cuda()), (x.float() @ weight.float().T).to(dtype), ulps=1)
+
+
+@pytest.mark.parametrize("batch, past", [(1, 100), (1, 3000), (16, 300), (40, 20)])
+@torch.no_grad()
+def test_kernels_that_start_early_in_a_graph_give_the_same_bits(batch, past):
+    dtype, width = torch.bfloat16, 2048
+    shapes = (3072, width), (width, width), (8192, width), (width, 4096)
+    qkv, out, up, down = (Projection(random_layer(n, k, dtype, 16)) for n, k in shapes)
+    cache, norm = on_gpu((random_heads(batch, 4, past + 8, 128, dtype, True), random_norm(width, dtype)))
+    x, result = torch.zeros(2, batch, 1, width, dtype=dtype, device="cuda")
+    positions = torch.zeros(batch, dtype=torch.long, device="cuda")
+    counters = torch.zeros(batch, 16, dtype=torch.int32, device="cuda")
+    steps = [positions.clone() for _ in range(6)]
+
+    def run():
+        result.copy_(x)
+        for index, step in enumerate(steps):
+            torch.add(positions, index, out=step)
+        # One cache for all, so each block reads what the one before has just written.
+        for step in steps:
+            out.add_to(result, fused.attend_step(qkv.after_norm(result, None, norm), cache, step, counters, 0.1))
+            down.add_to(result, up.after_norm(result, None, norm), "silu")
+
+    run()
+    graph = graphs.capture(run)
+    for _ in range(30):
+        x.normal_(), positions.random_(past // 2, past)
+        saved = cache.keys.clone(), cache.values.clone()
+        graph.replay()
+        replayed = result.clone()
+        cache.keys.copy_(saved[0]), cache.values.copy_(saved[1])
+        run()
+        assert replayed.equal(result)
+
+
+def test_schemas_and_fakes():
+    dtype = torch.bfloat16
+    x, residual = torch.randn(2, 3, 1, 256, device="cuda", dtype=dtype)
+    norm, cache = on_gpu((random_norm(256, dtype), random_heads(3, 1, 4, 64, dtype, True)))
+    wide, narrow = (Projection(random_layer(32, k, dtype, 4)).joined for k in (256, 128))
+    places, counters = torch.tensor([0, 1, 3], device="cuda"), torch.zeros(3, 2, dtype=torch.int32, device="cuda")
+    for operator, *arguments in [
+        (native.add_rms_norm, x, residual, *norm),
+        (native.gate, x, "silu"),
+        (native.norm_linear, x, *wide, residual, *norm),
+        (native.add_linear, x, *narrow, x.new_zeros(3, 32), "gelu", ""),
+        (native.rotate_prompt, x, *cache),
+        (native.attend_step, x, *cache, places, counters, 0.1, 0),
+        *[(native.attend_prompt, x, *cache, 0.1, 0)] * fused._is_hopper(x.device),
+        (native.router_logits, x[:, 0], residual[:, 0]),
+        (native.choose_experts, x[:, 0], residual[:, 0], 2, True),
+    ]:
+        torch.library.opcheck(operator.default, tuple(arguments), test_utils=("test_schema", "test_faketensor"))
+
+
+def test_operands_that_do_not_fit_are_refused():
+    x = torch.zeros(2, 1, 256, device="cuda", dtype=torch.bfloat16)
+    cache = on_gpu(random_heads(2, 1, 4, 64, x.dtype, False))
+    with pytest.raises(RuntimeError, match="the norm's weight must hold 256 values"):
+        fused.add_rms_norm(x, None, fused.Norm(x[0, 0, :8], 1e-5))
+    with pytest.raises(RuntimeError, match="the activation must be"):
+        fused.gate(x, "relu")
+    with pytest.raises(RuntimeError, match="a cache of 4 tokens cannot take 5"):
+        fused.attend_prompt(x.repeat(1, 5, 1), cache, 1.0)
