@@ -8,7 +8,7 @@ from tcgen_ops.nn import FakeFP4Linear, FP4Linear
 from tcgen_ops.quantize import Calibrated, fake_quantized
 
 if TYPE_CHECKING:
-    from tcgen_ops.hf import FP4Config, from_pretrained, quantize_checkpoint
+    from tcgen_ops.hf import FP4Config, from_pretrained, last_generation, optimize, quantize_checkpoint
 
 __all__ = [
     "Calibrated",
@@ -17,6 +17,8 @@ __all__ = [
     "FakeFP4Linear",
     "fake_quantized",
     "from_pretrained",
+    "last_generation",
+    "optimize",
     "quantize_checkpoint",
     "quantize_model",
 ]

@@ -16,6 +16,8 @@ _MOE = _DECODER | dict(num_experts_per_tok=2, head_dim=16)
 ARCHITECTURES = {
     "llama": ("LlamaForCausalLM", _DECODER | dict(tie_word_embeddings=False)),
     "qwen2": ("Qwen2ForCausalLM", _DECODER | dict(tie_word_embeddings=True)),
+    "qwen3": ("Qwen3ForCausalLM", _DECODER | dict(head_dim=16)),
+    "mistral": ("MistralForCausalLM", _DECODER),
     "phi3": ("Phi3ForCausalLM", _DECODER),
     "gpt2": ("GPT2LMHeadModel", dict(vocab_size=101, n_embd=64, n_layer=2, n_head=4, bos_token_id=1, eos_token_id=2)),
     "bert": ("BertForMaskedLM", _DECODER),
@@ -47,6 +49,7 @@ def tiny_tokenizer():
     """One token for each printable ASCII character."""
     vocabulary = {token: index for index, token in enumerate(["<unk>", "<s>", "</s>", *map(chr, range(32, 127))])}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], unk_token="<unk>"))
+    backend.decoder = tokenizers.decoders.Fuse()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
 
 

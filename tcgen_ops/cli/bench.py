@@ -44,15 +44,17 @@ def run(args: argparse.Namespace) -> int:
         return 0
     print(f"{result.model}{' (random weights)' * result.random_weights} on {result.device}")
     print(f"batch {args.batch}, {args.prompt_tokens} prompt tokens, {args.new_tokens} new tokens\n")
-    rows = [["", "prompt tokens/s", "decode tokens/s", "weights", "peak GPU memory"]]
+    rows = [["", "prompt tokens/s", "decode tokens/s", "weights", "peak GPU memory", "loop", "bandwidth bound"]]
     for name, speed in ((result.format, result.fp4), (result.dtype, result.dense)):
         if speed is not None:
+            rates = f"{speed.prompt_tokens_per_s:.0f}", f"{speed.decode_tokens_per_s:.1f}"
             memory = [options.size(nbytes) if nbytes else "-" for nbytes in (speed.weight_bytes, speed.peak_bytes)]
-            rows.append([name, f"{speed.prompt_tokens_per_s:.0f}", f"{speed.decode_tokens_per_s:.1f}", *memory])
+            bound = f"{speed.bound_tokens_per_s:.0f} tokens/s" if speed.bound_tokens_per_s else "-"
+            rows.append([name, *rates, *memory, speed.loop, bound])
     if result.dense is not None:
-        pairs = zip(astuple(result.fp4), astuple(result.dense), strict=True)
-        rows.append(["ratio", *(f"{ours / theirs:.2f}x" if theirs else "-" for ours, theirs in pairs)])
-    options.print_table(row if result.fp4.peak_bytes else row[:-1] for row in rows)
+        pairs = zip(astuple(result.fp4)[:4], astuple(result.dense)[:4], strict=True)
+        rows.append(["ratio", *(f"{ours / theirs:.2f}x" if theirs else "-" for ours, theirs in pairs), "", ""])
+    options.print_table(row if result.fp4.peak_bytes else row[:4] for row in rows)
     if result.dense is None and not args.no_baseline:
         print(f"\nThe {result.dtype} model does not fit in memory.")
     return 0

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=int, help="for sampling")
     parser.add_argument("--raw", action="store_true", help="continue PROMPT as it is, without the chat template")
     options.add_scheme(parser, default_bits=None)
+    options.add_quantize_head(parser)
     options.add_device(parser)
     options.add_dtype(parser)
 
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     tokenizer = running.load_tokenizer(args.model, args.trust_remote_code)
     dtype = options.DTYPES.get(args.dtype)
     model = running.load_packed(
-        args.model, args.device, dtype, args.activation_bits, args.format, trust_remote_code=args.trust_remote_code
+        args.model, args.device, dtype, args.activation_bits, args.format, args.quantize_head, args.trust_remote_code
     )
     torch.seed() if args.seed is None else torch.manual_seed(args.seed)
     reply = running.reply(

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from tcgen_ops.hf import running, shapes
+from tcgen_ops.hf.generation import optimize
 from tcgen_ops.nn.packed import PackedModule
 from tcgen_ops.ops.devices import free_bytes
 
@@ -62,6 +63,8 @@ def compare(
         model = shapes.random_model(
             config, device, dtype, format, activation_bits or 4, quantize_head, trust_remote_code
         )
+        if model.can_generate():
+            optimize(model)
     else:
         model = running.load_packed(name, device, dtype, activation_bits, format, quantize_head, trust_remote_code)
     format = "+".join(sorted({module.format.name for module in model.modules() if isinstance(module, PackedModule)}))

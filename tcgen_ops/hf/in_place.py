@@ -7,6 +7,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 from tcgen_ops.formats import Format
+from tcgen_ops.hf.generation import release
 from tcgen_ops.hf.models import untie
 from tcgen_ops.hf.names import Names
 from tcgen_ops.hf.plan import Plan
@@ -22,6 +23,7 @@ def quantize_pretrained(
     if (getattr(model, "_tp_size", None) or 1) > 1:
         raise ValueError("the model is sharded; quantize it while loading, with quantization_config=FP4Config()")
     plan = plan_for(model, format, ignore, quantize_head)
+    release(model)
     input_scales = quantize_in_place(model, plan.selection, format, activation_bits, method)
     if plan.tied_head:
         untie(model, plan.tied_head.key)

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from tcgen_ops.checkpoint.files import locate
 from tcgen_ops.checkpoint.reader import Checkpoint
 from tcgen_ops.hf import models
+from tcgen_ops.hf.generation import optimize
 from tcgen_ops.hf.quantizer import FP4Config
 from tcgen_ops.hf.sources import PackedSource, Source
 from tcgen_ops.nn.packed import check_activation_bits
@@ -40,7 +41,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], activation_bits: int
     """Load an FP4 checkpoint into the class that its config names. Other arguments are transformers'.
 
     `activation_bits` replaces the floor that the checkpoint declares. A damaged or unsupported checkpoint raises
-    `CheckpointError`, which names the file and the tensor.
+    `CheckpointError`, which names the file and the tensor. A model that generates comes back optimized: see `optimize`.
     """
     if activation_bits is not None:
         check_activation_bits(activation_bits)
@@ -61,4 +62,6 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], activation_bits: int
     loaded = models.model_class(config).from_pretrained(folder, config=config, **kwargs | options)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
+    if model.can_generate():
+        optimize(model)
     return loaded

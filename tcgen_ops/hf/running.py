@@ -10,11 +10,14 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, TextStreamer
 
+from tcgen_ops import ops
 from tcgen_ops.checkpoint.dialects import read_declared
 from tcgen_ops.checkpoint.files import TensorFiles, locate
 from tcgen_ops.hf import models
+from tcgen_ops.hf.generation import last_generation, optimize
 from tcgen_ops.hf.loading import from_pretrained
 from tcgen_ops.hf.quantizer import FP4Config
+from tcgen_ops.ops.library import WITH_CUDA
 
 
 def default_dtype(config: PreTrainedConfig, device: torch.device) -> torch.dtype:
@@ -48,7 +51,8 @@ def load_packed(
         return from_pretrained(folder, activation_bits, **options)
     TensorFiles.in_folder(folder)  # Checks the index before transformers follows it.
     quantization = FP4Config(format, activation_bits or 4, quantize_head=quantize_head)
-    return models.model_class(config).from_pretrained(folder, quantization_config=quantization, **options)
+    model = models.model_class(config).from_pretrained(folder, quantization_config=quantization, **options)
+    return optimize(model) if model.can_generate() else model
 
 
 def load_original(
@@ -83,6 +87,37 @@ class Speed:
     weight_bytes: int
     peak_bytes: int | None
     """The most that torch had allocated on the GPU while generating."""
+    loop: str
+    """The one that ran behind `generate`: "fused" or "stock"."""
+    bound_tokens_per_s: float | None
+    """The decoding speed if the GPU did nothing but read weights and cache, at its memory's nominal rate."""
+
+
+def step_bytes(model: Any, batch: int, context: int) -> float:
+    """What one decoding step must read. Each token is taken to choose its experts at random."""
+    config, embedding = model.config.get_text_config(), model.get_input_embeddings()
+    total: float = weight_bytes(model)
+    if embedding.weight is not getattr(model.get_output_embeddings(), "_parameters", {}).get("weight"):
+        total -= embedding.weight.nbytes
+    for name, module in model.named_modules():
+        if name.endswith(".experts") and (experts := getattr(module, "num_experts", 0)):
+            total -= weight_bytes(module) * (1 - getattr(config, "num_experts_per_tok", experts) / experts) ** batch
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    window = min(context, getattr(config, "sliding_window", None) or context)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    cached = sum({"full_attention": context, "sliding_attention": window}.get(kind, 0) for kind in kinds)
+    return total + 2 * batch * cached * kv_heads * head_dim * embedding.weight.element_size()
+
+
+def _bound(model: Any, batch: int, context: int) -> float | None:
+    if (
+        model.device.type != "cuda"
+        or not WITH_CUDA
+        or not hasattr(model.config.get_text_config(), "num_attention_heads")
+    ):
+        return None
+    return batch * ops.card(model.device).memory_gb_per_s * 1e9 / step_bytes(model, batch, context)
 
 
 def measure(model: Any, batch: int, prompt_tokens: int, new_tokens: int, repeats: int) -> Speed:
@@ -105,7 +140,9 @@ def measure(model: Any, batch: int, prompt_tokens: int, new_tokens: int, repeats
     # On a busy machine a short run can take no longer than its own prompt.
     decoding = whole - first if whole > first else whole
     peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
-    return Speed(batch * prompt_tokens / first, batch * (new_tokens - 1) / decoding, weight_bytes(model), peak)
+    rates = batch * prompt_tokens / first, batch * (new_tokens - 1) / decoding
+    loop = route.path if (route := last_generation(model)) else "stock"
+    return Speed(*rates, weight_bytes(model), peak, loop, _bound(model, batch, prompt_tokens + new_tokens // 2))
 
 
 @dataclass(frozen=True)

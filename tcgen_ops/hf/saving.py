@@ -59,6 +59,8 @@ class PackedModel:
 @cache
 def packed_class(cls: type) -> type:
     """It goes by the name of `cls`, which transformers looks up and writes into configs."""
+    if issubclass(cls, PackedModel):
+        return cls
     return type(cls.__name__, (PackedModel, cls), {"__module__": cls.__module__, "__qualname__": cls.__qualname__})
 
 

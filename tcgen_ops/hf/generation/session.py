@@ -1,0 +1,117 @@
+"""A decoder's static cache, and the graph of one step over it."""
+
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from tcgen_ops.hf.generation.decoder import Decoder
+from tcgen_ops.ops import fused, graphs
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def lasting(function: Function) -> Function:
+    """For making tensors that outlive a call: those made in inference mode could not be written outside it."""
+
+    @wraps(function)
+    def run(*args: Any) -> Any:
+        with torch.inference_mode(False), torch.no_grad():
+            return function(*args)
+
+    return cast(Function, run)
+
+
+class Session:
+    """Each sequence starts at the start of the cache, without its padding, so a token's place is its position.
+
+    The cache grows with the tokens that are really generated, since limits are often far beyond those.
+    """
+
+    @lasting
+    def __init__(self, decoder: Decoder, batch: int) -> None:
+        self._decoder, self.batch, self._capacity = decoder, batch, 0
+        self._caches: list[fused.Heads] = []
+        self._tokens = torch.zeros(batch, 1, dtype=torch.long, device=decoder.device)
+        self._positions = torch.zeros(batch, dtype=torch.long, device=decoder.device)
+        self._counters = torch.zeros(batch, decoder.heads, dtype=torch.int32, device=decoder.device)
+        self._logits = torch.zeros(batch, 0, dtype=torch.float32, device=decoder.device)
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(2 * cache.keys.nbytes for cache in self._caches)
+
+    def start(self, input_ids: Tensor, padding: Tensor, max_length: int) -> Tensor:
+        """The logits after a prompt whose rows begin with `padding` tokens each."""
+        width = input_ids.shape[1]
+        self._length, self._max_length, self._padding = 0, max_length, padding
+        self._make_room(width)
+        self._length = width
+        # With the padding moved to the end, causal attention needs no mask.
+        columns = (torch.arange(width, device=padding.device) + padding[:, None]) % width
+        self._positions.copy_(width - padding)
+
+        def attend(index: int, qkv: Tensor) -> Tensor:
+            block = self._decoder.blocks[index]
+            return fused.attend_prompt(qkv, self._caches[index], block.scale, block.window)
+
+        return self._decoder(input_ids.gather(1, columns), attend, self._positions - 1).float()
+
+    def step(self, tokens: Tensor) -> Tensor:
+        """The logits after one more token of each sequence."""
+        if self._length == self._capacity:
+            self._make_room(self._length + 1)
+        self._length += 1
+        self._tokens.copy_(tokens[:, None])
+        if self._graph is not None:
+            self._graph.replay()
+        else:
+            self._step_and_capture()
+        return self._logits.clone()
+
+    def padded_cache(self, length: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each layer's keys and values for the first `length` columns, padded as the prompt was."""
+        places = (torch.arange(length, device=self._padding.device) - self._padding[:, None]).clamp(min=0)
+        for cache in self._caches:
+            yield tuple(x.take_along_dim(places[:, None, :, None], dim=2) for x in cache[:2])  # type: ignore[misc]
+
+    def _run_step(self) -> None:
+        def attend(index: int, qkv: Tensor) -> Tensor:
+            block, cache = self._decoder.blocks[index], self._caches[index]
+            return fused.attend_step(qkv, cache, self._positions, self._counters, block.scale, block.window)
+
+        logits = self._decoder(self._tokens, attend)
+        self._logits.resize_(logits.shape).copy_(logits)
+        self._positions += 1
+
+    @lasting
+    def _step_and_capture(self) -> None:
+        self._run_step()
+        if self._tokens.is_cuda:
+            self._graph = graphs.capture(self._run_step, self._tokens.device)
+
+    @lasting
+    def _make_room(self, length: int) -> None:
+        """Room for `length` tokens and a few more, and the rotary embedding of those that this call can reach."""
+        decoder, unit = self._decoder, max(512 // self.batch, 16)
+        wanted = min(self._max_length, length + max(length // 4, min(8 * unit, 512)))
+        if wanted > self._capacity:
+            self._grow(-(-wanted // unit) * unit)
+        _, _, cos, sin, *_ = self._caches[0]
+        positions = torch.arange(min(self._capacity, self._max_length), device=decoder.device)
+        for table, values in zip((cos, sin), decoder.rotary(cos, positions[None]), strict=True):
+            table[: len(positions)] = values[0]
+
+    def _grow(self, capacity: int) -> None:
+        decoder = self._decoder
+        old = self._caches if self._length else []
+        self._graph, self._caches, self._capacity = None, [], capacity
+        cos, sin = torch.empty(2, capacity, decoder.head_dim, dtype=decoder.dtype, device=decoder.device)
+        for block in decoder.blocks:
+            keys, values = (cos.new_empty(self.batch, decoder.kv_heads, *cos.shape) for _ in range(2))
+            if old:  # A layer at a time, so that there are never two whole caches.
+                keys[:, :, : self._length], values[:, :, : self._length], *_ = old.pop(0)
+            self._caches.append(fused.Heads(keys, values, cos, sin, *block.head_norms))

@@ -1,0 +1,339 @@
+"""`optimize` against the stock loop. On the CPU the fused path runs on the operators' plain PyTorch form."""
+
+import copy
+import gc
+import pickle
+import warnings
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tcgen_ops
+from tcgen_ops.hf.generation import coverage
+from tcgen_ops.nn.transforms import Transform
+from tests.tiny import all_tensors, assert_same_tensors, distance, stored_bytes, tiny_model, tiny_tokenizer
+
+WIDE = dict(hidden_size=128, head_dim=64, max_position_embeddings=2048)
+LLAMA3 = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=16)
+SLIDING = dict(use_sliding_window=True, sliding_window=6)
+
+
+def rope(kind, **more):
+    return dict(rope_parameters=dict(rope_type=kind, rope_theta=100.0, **more))
+
+
+MODELS = {
+    "llama": ("llama", {}),
+    "llama with biases and GELU": ("llama", dict(attention_bias=True, mlp_bias=True, hidden_act="gelu")),
+    "llama with heads that no kernel takes": ("llama", dict(head_dim=24, hidden_act="relu", intermediate_size=80)),
+    "llama3 rotation": ("llama", rope("llama3", **LLAMA3) | dict(hidden_act="gelu_pytorch_tanh")),
+    "yarn rotation": ("llama", rope("yarn", factor=4.0, original_max_position_embeddings=512)),
+    "dynamic rotation": ("llama", rope("dynamic", factor=2.0)),
+    "mistral": ("mistral", dict(sliding_window=6)),
+    "mixtral": ("mixtral", dict(num_local_experts=2)),
+    "qwen2": ("qwen2", SLIDING | dict(max_window_layers=1)),
+    "qwen3": ("qwen3", dict(head_dim=128)),
+    "qwen3_moe": ("qwen3_moe", SLIDING | dict(mlp_only_layers=[0], norm_topk_prob=True)),
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def fuse_on_the_cpu_too():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(coverage, "DEVICE_TYPES", {"cuda", "cpu"})
+        yield
+
+
+def packed(device, architecture="llama", dtype=None, quantization=None, **options):
+    dtype = dtype or (torch.float32 if device == "cpu" else torch.float16)
+    model = tiny_model(architecture, dtype, **WIDE | options).to(device)
+    model.generation_config.eos_token_id = None
+    return tcgen_ops.optimize(tcgen_ops.quantize_model(model, activation_bits=16, **quantization or {}))
+
+
+@pytest.fixture(scope="module")
+def model(device):
+    return packed(device)
+
+
+def prompt(model, lengths=(9, 4, 1)):
+    width, generator = max(lengths), torch.Generator().manual_seed(sum(lengths))
+    mask = torch.arange(width) >= width - torch.tensor(lengths)[:, None]
+    ids = torch.randint(3, 98, mask.shape, generator=generator) * mask
+    return {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
+
+
+def path(model):
+    route = tcgen_ops.last_generation(model)
+    return route.reason or route.path
+
+
+def replay(model, inputs, output, **options):
+    """The stock loop, led along the tokens of `output` so that a near tie cannot part the two."""
+
+    def follow(ids, scores):
+        return torch.full_like(scores, -torch.inf).scatter(1, output.sequences[:, ids.shape[1], None], 0.0)
+
+    options |= dict(max_new_tokens=len(output.logits), return_dict_in_generate=True, output_logits=True)
+    result = model.generate(**inputs, logits_processor=[follow], disable_compile=True, **options)
+    assert path(model) == "disable_compile is set"
+    return result
+
+
+def assert_logits_agree(model, inputs, new_tokens=12, roundings=4):
+    output = model.generate(**inputs, max_new_tokens=new_tokens, return_dict_in_generate=True, output_logits=True)
+    assert path(model) == "fused" and len(output.logits) == new_tokens
+    expected = replay(model, inputs, output)
+    worst = max(map(distance, output.logits, expected.logits))
+    assert worst < max(roundings * torch.finfo(model.dtype).eps, 1e-5)
+    assert output.sequences[:, -new_tokens:].equal(torch.stack(output.logits, 1).argmax(-1))
+    return output, expected
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_agree_at_every_step(device, name):
+    architecture, options = MODELS[name]
+    model = packed(device, architecture, **options)
+    assert_logits_agree(model, prompt(model))
+    assert_logits_agree(model, prompt(model, [5]))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_other_dtypes(dtype):
+    model = packed("cuda", "qwen3", dtype)
+    assert_logits_agree(model, prompt(model))
+
+
+@pytest.mark.parametrize(
+    "quantization", [dict(quantize_head=True, format="mxfp4"), dict(ignore=["k_proj", "down_proj"])]
+)
+def test_layers_of_mixed_kinds(device, quantization):
+    model = packed(device, quantization=quantization)
+    Transform(torch.rand(128) + 0.5).to(device).attach(model.model.layers[0].mlp.up_proj)
+    assert_logits_agree(model, prompt(model))
+
+
+def test_real_weights(device, smollm):
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=dtype, device_map=device)
+    tcgen_ops.optimize(tcgen_ops.quantize_model(model, activation_bits=16, method="rtn"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm, padding_side="left")
+    inputs = tokenizer(["The capital of France is", "Once"], padding=True, return_tensors="pt").to(device)
+    output, _ = assert_logits_agree(model, inputs, 6)
+    assert "Paris" in tokenizer.decode(output.sequences[0])
+
+
+def test_the_cache_grows_and_is_used_again(model):
+    lengths = [3, 2] * 16
+    assert_logits_agree(model, prompt(model, lengths), 150)
+    assert_logits_agree(model, prompt(model, lengths[::-1]), 3)
+
+
+@settings(max_examples=10)
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 6))
+def test_repeated_calls_of_any_length(model, lengths, new_tokens):
+    assert_logits_agree(model, prompt(model, lengths), new_tokens)
+
+
+def test_the_returned_cache_continues_the_text(device):
+    model = packed(device, "qwen2", **MODELS["qwen2"][1])
+    inputs = prompt(model)
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 12), value=1)
+    options = dict(attention_mask=mask, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+    continued = []
+    for output in assert_logits_agree(model, inputs):
+        (cache,) = (value for name, value in output.items() if name in coverage.CACHE_NAMES)
+        continued += model.generate(output.sequences, past_key_values=cache, **options).logits
+    assert distance(*continued) < 4e-3
+
+
+class Recorder(transformers.StoppingCriteria):
+    """A streamer, a processor and a criterion. Its scores depend on the tokens alone, so runs are comparable."""
+
+    def __init__(self):
+        self.events = []
+
+    def put(self, tokens):
+        self.events.append(("put", tokens.device.type, tokens.tolist()))
+
+    def end(self):
+        self.events.append("end")
+
+    def process(self, ids, scores):
+        self.events.append(("process", ids.tolist()))
+        return (ids.sum(1, keepdim=True) * torch.arange(scores.shape[1], device=ids.device) * 0.37).sin() * 3
+
+    def __call__(self, ids, scores, **kwargs):
+        self.events.append(("stop?", ids.tolist(), scores and len(scores)))
+        return ids[:, -1] == 7
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(),
+        dict(max_new_tokens=1),
+        dict(eos_token_id=list(range(10, 40))),
+        dict(do_sample=True, temperature=0.7, top_p=0.9, top_k=20, num_return_sequences=2, eos_token_id=[*range(30)]),
+        dict(do_sample=True, stop_strings=[*"abcdefghijklmnopqrstuvwxyz"], tokenizer=tiny_tokenizer()),
+        dict(return_dict_in_generate=True, output_scores=True, eos_token_id=list(range(10, 40))),
+    ],
+)
+def test_callers_see_what_they_see_in_the_stock_loop(model, options):
+    seen = []
+    for stock in False, True:
+        recorder = Recorder()
+        torch.manual_seed(1)
+        parts = dict(streamer=recorder, logits_processor=[recorder.process], stopping_criteria=[recorder])
+        output = model.generate(**prompt(model), **parts, disable_compile=stock, **dict(max_new_tokens=30) | options)
+        assert (path(model) == "fused") != stock
+        tensors = [output] if isinstance(output, torch.Tensor) else [output.sequences, *output.scores]
+        seen.append((recorder.events, [t.tolist() for t in tensors], float(torch.rand((), device=model.device))))
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize(
+    "options, reason",
+    [
+        (dict(num_beams=2), "only greedy and sampled"),
+        (dict(output_hidden_states=True, return_dict_in_generate=True), "output_hidden_states"),
+        (dict(use_cache=False), "kind of cache"),
+        (dict(past_key_values=transformers.DynamicCache), "cache is given"),
+        (dict(attention_mask=[[1, 0, 1, 1, 1]]), "left padding"),
+        (dict(attention_mask=[[1, 1, 1, 1, 0]]), "left padding"),
+        (dict(position_ids=[[3, 4, 5, 7, 9]]), "left padding"),
+    ],
+)
+def test_other_options_run_the_stock_loop(model, options, reason):
+    def run(generate):
+        made = {key: value() if isinstance(value, type) else value for key, value in options.items()}
+        made |= {key: torch.tensor(value).to(model.device) for key, value in made.items() if isinstance(value, list)}
+        output = generate(**prompt(model, [5]) | made, max_new_tokens=4)
+        return getattr(output, "sequences", output)
+
+    actual = run(model.generate)
+    assert reason in path(model)
+    plain = copy.deepcopy(model)
+    plain.__class__ = transformers.LlamaForCausalLM
+    assert actual.equal(run(plain.generate))
+    assert_logits_agree(model, prompt(model), 2)
+
+
+def test_other_models_run_the_stock_loop(device):
+    gpt2 = tcgen_ops.optimize(tiny_model("gpt2").to(device))
+    assert tcgen_ops.last_generation(gpt2) is None
+    gpt2.generate(**prompt(gpt2), max_new_tokens=2)
+    assert "GPT2LMHeadModel" in path(gpt2)
+    growing = packed(device, max_position_embeddings=12, **rope("dynamic", factor=2.0))
+    growing.generate(**prompt(growing), max_new_tokens=6)
+    assert "rotary embedding changes" in path(growing)
+    with pytest.raises(TypeError, match="transformers model that generates"):
+        tcgen_ops.optimize(torch.nn.Linear(2, 2))
+
+
+def test_hooks_and_adapters_are_honoured(device):
+    peft = pytest.importorskip("peft")
+    model, calls = packed(device), []
+    assert_logits_agree(model, prompt(model), 3)
+    with model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: calls.append(1)):
+        model.generate(**prompt(model), max_new_tokens=3)
+    assert len(calls) == 3 and "layers.1.mlp.up_proj has a hook" in path(model)
+    assert_logits_agree(model, prompt(model), 3)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False))
+    output = adapted.generate(**prompt(model, [5]), max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+    assert "k_proj is a peft" in path(adapted)
+    assert distance(output.logits[0], adapted(**prompt(model, [5])).logits[:, -1].detach()) < 4e-3
+
+
+def test_changes_to_the_model_reach_the_next_call(device):
+    model = packed(device, "qwen2")
+    with torch.inference_mode():
+        assert_logits_agree(model, prompt(model), 3)
+    attention = model.model.layers[0].self_attn
+    other = {key: tensor.flip(0) for key, tensor in attention.v_proj.state_dict().items()}
+    attention.v_proj.load_state_dict(other)
+    assert_logits_agree(model, prompt(model), 3)
+    attention.k_proj.load_state_dict(other, assign=True)
+    model.model.norm.weight.data = model.model.norm.weight.data * 2
+    assert_logits_agree(model, prompt(model), 3)
+    for changed in copy.deepcopy(model), pickle.loads(pickle.dumps(model)), model.bfloat16():
+        assert_logits_agree(changed, prompt(model), 3)
+    model(**prompt(model)).logits.sum().backward()
+    assert attention.k_proj.bias.grad.any()
+
+
+def test_a_model_made_in_inference_mode(device):
+    with torch.inference_mode():
+        model = packed(device, "qwen2")
+    assert_logits_agree(model, prompt(model), 3)
+
+
+def test_a_dense_model_before_and_after_it_is_quantized(device):
+    model = tcgen_ops.optimize(tiny_model("llama", torch.float16, **WIDE).to(device))
+    model.generation_config.eos_token_id = None
+    assert_logits_agree(model, prompt(model), 3)
+    assert_logits_agree(tcgen_ops.quantize_model(model, activation_bits=16), prompt(model), 3)
+
+
+def test_joined_weights_are_held_once_and_saved_under_their_names(device, tmp_path):
+    model = tcgen_ops.quantize_model(tiny_model("qwen2", torch.float16, **WIDE).to(device), activation_bits=16)
+    state, size = copy.deepcopy(model.state_dict()), stored_bytes(model)
+    model.save_pretrained(tmp_path / "before")
+    tcgen_ops.optimize(model).save_pretrained(tmp_path / "after")
+    assert_same_tensors(model.state_dict(), state)
+    assert_same_tensors(all_tensors(tmp_path / "after"), all_tensors(tmp_path / "before"))
+    attention = model.model.layers[0].self_attn
+    assert attention.k_proj.tiles.data_ptr() == attention.q_proj.tiles.data_ptr() + attention.q_proj.tiles.nbytes
+    storages = [tensor.untyped_storage() for tensor in (*model.parameters(), *model.buffers())]
+    assert sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) == size
+    loaded = tcgen_ops.from_pretrained(tmp_path / "after", device_map=device)
+    loaded.generation_config.eos_token_id = None
+    assert_logits_agree(loaded, prompt(loaded), 3)
+
+
+def test_a_deleted_model_is_freed_at_once(device):
+    model = packed(device)
+    model.generate(**prompt(model), max_new_tokens=3)
+    gc.collect()
+    tiles = weakref.ref(model.model.layers[0].mlp.up_proj.tiles)
+    del model
+    assert tiles() is None
+
+
+def test_threads_do_not_share_a_cache(model):
+    def run(length):
+        return model.generate(**prompt(model, [length]), max_new_tokens=20).tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(run, range(3, 9))) == list(map(run, range(3, 9)))
+
+
+@pytest.mark.gpu
+def test_the_host_waits_for_the_stream_no_more_often_in_a_longer_text(recwarn):
+    warnings.simplefilter("always")
+    model = packed("cuda")
+    inputs, counts = prompt(model), []
+    for new_tokens in 40, 3, 40:
+        recwarn.clear()
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            model.generate(**inputs, max_new_tokens=new_tokens, do_sample=True, top_p=0.9, eos_token_id=200)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        counts.append(len(recwarn))
+    assert 0 < counts[1] == counts[2]
+
+
+@pytest.mark.gpu
+def test_memory_stays_flat():
+    model, used = packed("cuda"), []
+    for call in range(200):
+        model.generate(**prompt(model, [1 + call % 50] * (1 + call // 10 % 2)), max_new_tokens=4)
+        used.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))
+    assert used[-1] == used[99]
