@@ -243,11 +243,14 @@ def simulate_fp8_weight(weight: QuantizedWeight) -> Tensor:
     """The weights as the 8-bit kernels see them, in float32.
 
     Code times block scale is rounded to E4M3, after a shift that puts the row's largest scale in [32, 64).
+    NVFP4 codes count in units of 1.5, which makes the products exact for 1.5, 3 and 6.
     """
     codes = decode_e2m1(unpack_nibbles(weight.codes)).unflatten(1, (-1, weight.format.block))
     scales = (decode_scales(weight.scales, weight.format) * codes.any(-1)).double()
     shift = torch.exp2(6.0 - torch.frexp(scales.amax(1, keepdim=True)).exponent.double())
-    rounded = (_round_to_e4m3(codes * (scales * shift).float()[..., None]).flatten(1) / shift).float()
+    unit = 1.5 if weight.format == NVFP4 else 1.0
+    products = (codes / unit).half() * (scales * shift).half()[..., None]
+    rounded = (_round_to_e4m3(products.float()).flatten(1) * unit / shift).float()
     return _apply_tensor_scale(rounded, weight.tensor_scale, weight.divides)[:, : weight.in_features]
 
 

@@ -184,6 +184,9 @@ template <Format kFormat>
 class Decoder8 {
   using P = Pair<Dtype::kFp16>;
   static constexpr int kTop = 5;
+  // An E4M3 scale times a code is exact either for 0.5, 1, 2 and 4, or, in units of 1.5, for 1.5, 3 and 6.
+  // Those hold two thirds of a block's energy. Under MXFP4's powers of two all are exact as they are.
+  static constexpr float kUnit = kFormat == Format::kNvfp4 ? 1.5f : 1;
 
   static __device__ int top_exponent(RowInfo row) {
     return int(bits_of(E4m3::decode(max(row.top_scale, 1))) >> 23) - 127;
@@ -200,7 +203,7 @@ class Decoder8 {
 
   static __device__ float factor(RowInfo row) {
     if constexpr (kFormat == Format::kMxfp4) return decode_scale(kFormat, row.top_scale) / (1 << kTop);
-    return row.multiplier() * float_of((127 + top_exponent(row) - kTop) << 23);
+    return row.multiplier() * kUnit * float_of((127 + top_exponent(row) - kTop) << 23);
   }
 
   struct Tables {
@@ -235,7 +238,7 @@ class Decoder8 {
 
   static __device__ __forceinline__ uint2 table(uint32_t scales, int half) {
     const auto times = [&](float a, float b) {
-      return P::mul_by_half(P::bits(__floats2half2_rn(a, b)), scales, half);
+      return P::mul_by_half(P::bits(__floats2half2_rn(a / kUnit, b / kUnit)), scales, half);
     };
     return {ptx::cvt_e4m3x4_f16x4(times(0, 0.5), times(1, 1.5)),
             ptx::cvt_e4m3x4_f16x4(times(2, 3), times(4, 6))};

@@ -122,8 +122,7 @@ def test_every_finite_scale_decodes_exactly(format, dtype, bits, m):
 def test_fp16_sums_are_scaled_before_they_are_narrowed(bits, m):
     weight = formats.quantize(torch.full((40, 256), 0.01), "nvfp4")
     for name, out in results(weight, torch.ones(m, 256, dtype=torch.float16), bits):
-        # E4M3 holds 6 * 448 as 2560 at best.
-        assert out.float().allclose(torch.tensor(2.56 if bits == 16 else 2.56 * 2560 / 2688), rtol=1e-3), name
+        assert out.float().allclose(torch.tensor(2.56), rtol=1e-3), name
 
 
 @each_precision
