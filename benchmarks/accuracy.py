@@ -3,8 +3,7 @@
     python -m benchmarks.accuracy HuggingFaceTB/SmolLM2-135M-Instruct build/accuracy \\
         --text wikitext2_test.txt prose.txt --calibration wikitext2_valid.txt
 
-The work folder keeps the checkpoints and the original's predictions. A checkpoint that another tool wrote into it is
-scored too, when its folder's name is among the cases.
+The work folder keeps the checkpoints and the original's predictions. The llm-compressor cases need that package.
 """
 
 import argparse
@@ -30,23 +29,42 @@ CASES = {
     "mxfp4-rtn": ("mxfp4", "rtn", False),
     "mxfp4-calibrated-file": ("mxfp4", "calibrated", True),
 }
+# Its default, and its best recipe that we know: GPTQ with an importance-weighted scale search.
+PEER_CASES = ("llm-compressor", "llm-compressor-gptq")
 
 
 def quantize(args: argparse.Namespace, case: str) -> None:
     format, method, with_file = CASES[case]
-    if with_file and not args.calibration:
-        raise SystemExit(f"{case} needs --calibration")
-    wall, cpu = time.perf_counter(), time.process_time()
     tcgen_ops.quantize_checkpoint(
         args.model,
         args.work / case,
         format,
-        method=method,
+        method=tcgen_ops.Calibrated(tokens=args.tokens) if method == "calibrated" else method,
         calibration=args.calibration if with_file else None,
         device=args.device,
     )
-    seconds = f"{time.perf_counter() - wall:.0f} s, {time.process_time() - cpu:.0f} CPU s"
-    print(f"{case}: quantized in {seconds} on {args.device}, {torch.get_num_threads()} threads", flush=True)
+
+
+def quantize_with_peer(args: argparse.Namespace, case: str) -> None:
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
+
+    model, tokenizer = running.load_original(args.model, args.device), running.load_tokenizer(args.model)
+    scheme = {"targets": "Linear", "scheme": "NVFP4A16", "ignore": ["lm_head"]}
+    if case == "llm-compressor":
+        oneshot(model=model, processor=tokenizer, recipe=QuantizationModifier(**scheme))
+    else:
+        ids = text.windows(text.read_documents(args.calibration), tokenizer, 512, (args.tokens or 32768) // 512, True)
+        rows: Any = [{"input_ids": row, "attention_mask": torch.ones_like(row)} for row in ids]
+        oneshot(
+            model=model.float() if args.device.type == "cpu" else model,  # CPUs are slow in 16 bits.
+            processor=tokenizer,
+            recipe=GPTQModifier(**scheme, weight_observer="nvfp4_expanded_imatrix"),
+            dataset=torch.utils.data.DataLoader(rows),
+            num_calibration_samples=len(ids),
+            max_seq_length=512,
+        )
+    model.save_pretrained(args.work / case, save_compressed=True)
 
 
 def original_predictions(model: Any, windows: Tensor, folder: Path) -> Iterator[Tensor]:
@@ -65,11 +83,14 @@ def main() -> None:
     parser.add_argument("work", type=Path, help="a folder for this model alone")
     parser.add_argument("--text", type=Path, nargs="+", required=True, help="to evaluate on")
     parser.add_argument("--calibration", type=Path)
-    parser.add_argument("--cases", nargs="+", default=list(CASES))
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, *PEER_CASES], default=list(CASES))
+    parser.add_argument("--tokens", type=int, help="to calibrate on (default: the method's own)")
     parser.add_argument("--activation-bits", type=int, nargs="+", default=[16, 4])
     parser.add_argument("--windows", type=int, default=16, help="of 512 tokens")
     options.add_device(parser)
     args = parser.parse_args()
+    if not args.calibration and any(case.endswith(("-file", "-gptq")) for case in args.cases):
+        parser.error("these cases need --calibration")
     if args.calibration and any(args.calibration.samefile(path) for path in args.text):
         parser.error("do not evaluate on the calibration text")
 
@@ -78,7 +99,10 @@ def main() -> None:
     texts = {p.stem: text.windows(text.read_documents(p), tokenizer, 512, args.windows, False) for p in args.text}
     for case in args.cases:
         if not (args.work / case).exists():
-            quantize(args, case)
+            wall, cpu = time.perf_counter(), time.process_time()
+            (quantize_with_peer if case in PEER_CASES else quantize)(args, case)
+            seconds = f"{time.perf_counter() - wall:.0f} s, {time.process_time() - cpu:.0f} CPU s"
+            print(f"{case}: quantized in {seconds} on {args.device}, {torch.get_num_threads()} threads", flush=True)
         for bits in args.activation_bits:
             model = tcgen_ops.from_pretrained(args.work / case, bits, dtype=torch.float32, device_map=args.device)
             for name, windows in texts.items():
