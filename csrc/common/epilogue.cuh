@@ -123,9 +123,33 @@ class Output {
     for (int i = 0; i < 2 * kStrips; ++i) terms_[i] = fragment_terms(lane_terms, i / 2, i % 2);
   }
 
-  // `input_scales` are those of this lane's two tokens in the fragment.
+  // Calls use(store), where store(strip, token_block, sums, input_scales) writes a fragment. Adding to a
+  // residual gets code of its own: a branch at each fragment would keep those of a plain GEMM from
+  // overlapping.
+  template <class Use>
+  __device__ __forceinline__ void write(Use use) const {
+    if (accumulate_) [[unlikely]] {
+      use(Store<true>{*this});
+    } else {
+      use(Store<false>{*this});
+    }
+  }
+
+ private:
+  template <bool kAccumulate>
+  struct Store {
+    const Output& output;
+
+    // `input_scales` are those of this lane's two tokens in the fragment.
+    __device__ __forceinline__ void operator()(int strip, int token_block, const float (&sums)[4],
+                                               float2 input_scales = {1, 1}) const {
+      output.template store<kAccumulate>(strip, token_block, sums, input_scales);
+    }
+  };
+
+  template <bool kAccumulate>
   __device__ __forceinline__ void store(int strip, int token_block, const float (&sums)[4],
-                                        float2 input_scales = {1, 1}) const {
+                                        float2 input_scales) const {
     // Transposed, a lane has one token and two rows of each half. After a trade with its neighbour it has
     // four consecutive rows, and four lanes write a whole sector.
     uint32_t pairs[2];
@@ -141,11 +165,13 @@ class Output {
     const uint2 quad = odd ? uint2{traded, pairs[1]} : uint2{pairs[0], traded};
     const int count = 8 * token_block < tokens_left_ ? rows_left_ - 16 * strip : 0;
     uint16_t* out = out_ + int64_t(8 * token_block) * n_ + 16 * strip;
-    ptx::st_global_up_to_4x16(out, quad, accumulate_ ? 0 : count, n_ % 4 == 0);
-    add_outputs(out, quad, dtype_, accumulate_ && count > 0);
+    if constexpr (kAccumulate) {
+      add_outputs(out, quad, dtype_, count > 0);
+    } else {
+      ptx::st_global_up_to_4x16(out, quad, count, n_ % 4 == 0);
+    }
   }
 
- private:
   uint16_t* out_;
   int tokens_left_, rows_left_, n_;
   RowTerms terms_[2 * kStrips];
@@ -153,7 +179,7 @@ class Output {
   bool accumulate_;
 };
 
-// The input scales for Output::store. Scratch memory is padded, so that reading past the last token is
+// The input scales for Output::write. Scratch memory is padded, so that reading past the last token is
 // harmless.
 __device__ __forceinline__ float2 fragment_scales(const float* first_token, int token_block) {
   const float* pair = first_token + 8 * token_block + threadIdx.x % 4 * 2;

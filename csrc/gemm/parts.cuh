@@ -64,7 +64,7 @@ static __global__ void __launch_bounds__(32 * kAddingWarps)
                                    part < parts.count));
       }
     }
-    output.store(0, 0, totals[0], scales), output.store(1, 0, totals[1], scales);
+    output.write([&](auto store) { store(0, 0, totals[0], scales), store(1, 0, totals[1], scales); });
   }
   ptx::griddepcontrol_wait();
 }

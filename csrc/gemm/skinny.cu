@@ -105,8 +105,10 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 
   const Output<kStrips> output(problem, tokens, first_row, rows.terms<Decoder>(kDtype), kDtype);
   reducer.run(sums, blockDim.x, [&](int block, const auto& totals) {
+    output.write([&](auto store) {
 #pragma unroll
-    for (int strip = 0; strip < kStrips; ++strip) output.store(strip, block, totals[strip]);
+      for (int strip = 0; strip < kStrips; ++strip) store(strip, block, totals[strip]);
+    });
   });
 }
 

@@ -163,7 +163,7 @@ __device__ __forceinline__ void multiply(const Params& p, const Work& work, uint
   const Output<2> output(p.problem, work.tokens, first_row, terms, kDtype);
   p.split_k > 1 ? ptx::barrier_cluster_wait() : ptx::bar_sync(1, threads);
   reducer.run(sums, threads, [&](int block, const auto& totals) {
-    output.store(0, block, totals[0]), output.store(1, block, totals[1]);
+    output.write([&](auto store) { store(0, block, totals[0]), store(1, block, totals[1]); });
   });
 }
 

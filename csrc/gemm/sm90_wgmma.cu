@@ -254,11 +254,13 @@ __device__ __forceinline__ void consume(const Params& p, Walk walk, Work work, u
                                                            smem);
       clustered ? ptx::barrier_cluster_wait() : ptx::bar_sync(1, threads);
       return reducer.run(sums, threads, [&](int unit, const auto& totals) {
+        output.write([&](auto store) {
 #pragma unroll
-        for (int i = 0; i < kUnit; ++i) {
-          output.store(0, kUnit * unit + i, totals[i],
-                       C::kFp8 ? fragment_scales(input_scales, kUnit * unit + i) : float2{1, 1});
-        }
+          for (int i = 0; i < kUnit; ++i) {
+            store(0, kUnit * unit + i, totals[i],
+                  C::kFp8 ? fragment_scales(input_scales, kUnit * unit + i) : float2{1, 1});
+          }
+        });
       });
     }
     const RowTerms low = fragment_terms(terms, 0, 0), high = fragment_terms(terms, 0, 1);

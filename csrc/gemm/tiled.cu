@@ -178,7 +178,7 @@ __global__ void __launch_bounds__(kMaxThreads, C::kTokens <= 32 ? 2 : 1) tiled_k
       const float (&fragment)[4] = sums[strip][block];
       if (8 * block >= tokens.size()) break;
       if (p.parts.count == 1) {
-        output.store(strip, block, fragment, input_scales<C>(p, tokens, block));
+        output.write([&](auto store) { store(strip, block, fragment, input_scales<C>(p, tokens, block)); });
       } else {
         ptx::st_global_v4(p.parts.at(blockIdx.y * gridDim.x + blockIdx.x, block, 2 * warp + strip), fragment);
       }
