@@ -146,7 +146,7 @@ def main() -> None:
         print(f"  {taken / dense:.2f}x the time of bf16")
     report_new_lengths(model)
     report_memory(model)
-    report_agreement(model)
+    report_agreement(tcgen_ops.optimize(random_model(args.model, activation_bits=16)))
 
 
 if __name__ == "__main__":

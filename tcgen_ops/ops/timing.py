@@ -2,9 +2,10 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from functools import cache
 
 import torch
+
+from tcgen_ops.ops.graphs import capture
 
 CYCLED_BYTES = 260e6
 Call = Callable[[], object]
@@ -14,31 +15,17 @@ def copies_for(weight_bytes: float) -> int:
     return max(2, int(CYCLED_BYTES // weight_bytes) + 1)
 
 
-@cache
-def _capture_place() -> tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]:
-    """A stream to capture on, and a graph that keeps one memory pool alive for all others."""
-    stream, owner = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(owner, stream=stream):
-        torch.zeros(1, device="cuda")
-    return stream, owner
-
-
 class Replay:
     """A graph of `calls`, each on its own weights, repeated until launching it no longer matters."""
 
     def __init__(self, calls: Sequence[Call], at_least: int = 12) -> None:
         self.calls = list(calls) * -(-at_least // len(calls))  # the graph does not keep their weights alive
-        self.graph = torch.cuda.CUDAGraph()
-        stream, pool_owner = _capture_place()
-        stream.wait_stream(torch.cuda.current_stream())
-        # torch.cuda.graph would collect garbage and empty the cache each time, which dwarfs a sweep.
-        with torch.cuda.stream(stream):
-            calls[0]()
-            self.graph.capture_begin(pool_owner.pool())
-            for call in self.calls:
-                call()
-            self.graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
+        calls[0]()
+        self.graph = capture(self._run)
+
+    def _run(self) -> None:
+        for call in self.calls:
+            call()
 
 
 def microseconds(replays: Sequence[Replay], rounds: int = 7) -> list[float]:
