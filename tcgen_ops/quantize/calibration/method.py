@@ -133,7 +133,7 @@ def _check_language_model(model: Any, blocks: str | None) -> str:
 
 def _checked_devices(job: Job) -> dict[Matrix, torch.device]:
     """Where each matrix's result belongs. Raises for NaN or inf now, rather than after minutes of work."""
-    devices = {}
+    devices: dict[Matrix, torch.device] = {}
     for group in job.groups:
         weights = [job.read(matrix) for matrix in group]
         shared_amax(group, weights)
