@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tcgen_ops.formats import FORMATS, QuantizedWeight, simulate_fp4_input, simulate_fp8_input, simulate_fp8_weight
 from tcgen_ops.ops import first_use, fp4_speed, layout, plans
+from tcgen_ops.ops.library import native
 from tcgen_ops.ops.matmul import run_plan
 from tcgen_ops.ops.plans import Plan
 
@@ -135,12 +136,24 @@ class Trial:
         errors = map(Reference.error_of, self._references, out.tensor_split(self.starts[1:-1]))
         return next(filter(None, errors), None)
 
+    def residual_error_of(self, plan: Plan, out: Tensor) -> str | None:
+        """The epilogue that adds to a residual must add just `out`, the plan's plain result."""
+        case = self.case
+        if case.experts or case.n % 8:
+            return None
+        total = out.roll(1).nan_to_num(1, 1, 1)
+        expected = total + out
+        native.add_linear(self.x, self.tiles[0], self.rows, self.bias, case.n, case.k, 4, total, "", plan.name)
+        return None if total.allclose(expected, rtol=0, atol=0, equal_nan=True) else "the sum with a residual is wrong"
+
     def fault_of(self, plan: Plan) -> str | None:
         self.soil_memory(plan)
         # Back to back, so that each run overlaps the end of the one before.
         outputs = [self.run(plan).view(torch.int16) for _ in range(3)]
-        repeats = all(torch.equal(output, outputs[0]) for output in outputs)
-        return self.error_of(outputs[0].view(self.case.dtype)) if repeats else "repeated runs differ"
+        if not all(torch.equal(output, outputs[0]) for output in outputs):
+            return "repeated runs differ"
+        out = outputs[0].view(self.case.dtype)
+        return self.error_of(out) or self.residual_error_of(plan, out)
 
 
 def sweep(device: torch.device, full: bool) -> Iterator[dict[str, Any]]:

@@ -56,6 +56,17 @@ def edges(format):
             yield from _tried(trial, plan, [turn + index])
 
 
+def residuals():
+    _trust()
+    for turn, shape in enumerate([(17, 8, 1), (31, 40, 80), (40, 200, 2100), (300, 264, 400)]):
+        format, dtype = list(formats.FORMATS)[turn // 2], (torch.float16, torch.bfloat16)[turn % 2]
+        trial = Trial(Case(format, dtype, *shape), DEVICE, turn)
+        for index, plan in enumerate(trial.plans()):
+            runtime.model_set_seed(turn + index)
+            error = trial.residual_error_of(plan, trial.run(plan))
+            yield error and f"{plan.name} on {trial.case}: {error}"
+
+
 def full_size():
     """Real layers, and more rows or columns than a grid's y and z can count, on a card of the real size."""
     _trust()
