@@ -39,6 +39,8 @@ def random_heads(batch, kv_heads, capacity, head_dim, dtype, normalized):
 
 
 def random_layer(n, k, dtype, activation_bits):
+    if dtype == torch.bfloat16 and ops.card().code_sm < 80:
+        pytest.skip("this card's code has no GEMM for bf16")
     weight = ops.quantize(torch.randn(n, k, device="cuda") * k**-0.5, "nvfp4")
     return FP4Linear.from_quantized(weight, torch.randn(n, device="cuda", dtype=dtype), dtype, activation_bits)
 
@@ -184,7 +186,7 @@ def test_kernels_that_start_early_in_a_graph_give_the_same_bits(batch, past):
 
 
 def test_schemas_and_fakes():
-    dtype = torch.bfloat16
+    dtype = torch.float16
     x, residual = torch.randn(2, 3, 1, 256, device="cuda", dtype=dtype)
     norm, cache = on_gpu((random_norm(256, dtype), random_heads(3, 1, 4, 64, dtype, True)))
     wide, narrow = (Projection(random_layer(32, k, dtype, 4)).joined for k in (256, 128))
@@ -204,7 +206,7 @@ def test_schemas_and_fakes():
 
 
 def test_operands_that_do_not_fit_are_refused():
-    x = torch.zeros(2, 1, 256, device="cuda", dtype=torch.bfloat16)
+    x = torch.zeros(2, 1, 256, device="cuda", dtype=torch.float16)
     cache = on_gpu(random_heads(2, 1, 4, 64, x.dtype, False))
     with pytest.raises(RuntimeError, match="the norm's weight must hold 256 values"):
         fused.add_rms_norm(x, None, fused.Norm(x[0, 0, :8], 1e-5))
