@@ -88,7 +88,7 @@ class Speed:
     peak_bytes: int | None
     """The most that torch had allocated on the GPU while generating."""
     loop: str
-    """The one that ran behind `generate`: "fused" or "stock"."""
+    """The one that ran behind `generate`: "fused", "graph" or "stock"."""
     bound_tokens_per_s: float | None
     """The decoding speed if the GPU did nothing but read weights and cache, at its memory's nominal rate."""
 

@@ -35,6 +35,7 @@ SHAPES = {
     "gpt-oss-20b": _decoder(
         "gpt_oss", 24, 2880, 2880, 64, 8, vocab_size=201088, head_dim=64, num_local_experts=32, num_experts_per_tok=4
     ),
+    "gemma-2-9b": _decoder("gemma2", 42, 3584, 14336, 16, 8, vocab_size=256000, head_dim=256),
 }  # fmt: skip
 
 

@@ -95,6 +95,7 @@ def test_built_in_shapes_have_the_published_sizes(tcgen):
         "qwen3-32b": 32.76,
         "qwen3-30b-a3b": 30.53,
         "gpt-oss-20b": 20.91,
+        "gemma-2-9b": 9.24,
     }
     help = "".join(tcgen("bench", "--help").split())
     for name in shapes.SHAPES:

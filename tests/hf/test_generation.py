@@ -1,7 +1,8 @@
-"""`optimize` against the stock loop. On the CPU the fused path runs on the operators' plain PyTorch form."""
+"""`optimize` against the stock loop. On the CPU, operators are plain PyTorch and graphs are recordings."""
 
 import copy
 import gc
+import itertools
 import pickle
 import warnings
 import weakref
@@ -12,19 +13,18 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tcgen_ops
-from tcgen_ops.hf.generation import coverage
+from tcgen_ops.hf.generation import loop
 from tcgen_ops.nn.transforms import Transform
+from tcgen_ops.ops import graphs
+from tests.hf.generating import WIDE, assert_cache_continues, assert_logits_agree, packed, path, prompt, rope
+from tests.replay import graphs_on_the_cpu
 from tests.tiny import all_tensors, assert_same_tensors, distance, stored_bytes, tiny_model, tiny_tokenizer
 
-WIDE = dict(hidden_size=128, head_dim=64, max_position_embeddings=2048)
 LLAMA3 = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=16)
 SLIDING = dict(use_sliding_window=True, sliding_window=6)
-
-
-def rope(kind, **more):
-    return dict(rope_parameters=dict(rope_type=kind, rope_theta=100.0, **more))
 
 
 MODELS = {
@@ -40,59 +40,26 @@ MODELS = {
     "qwen3": ("qwen3", dict(head_dim=128)),
     "qwen3_moe": ("qwen3_moe", SLIDING | dict(mlp_only_layers=[0], norm_topk_prob=True)),
 }
+PATHS = {
+    "fused": dict(architecture="qwen2", **MODELS["qwen2"][1]),
+    "graph": dict(architecture="gemma2", sliding_window=6),
+}
 
 
 @pytest.fixture(autouse=True, scope="module")
-def fuse_on_the_cpu_too():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(coverage, "DEVICE_TYPES", {"cuda", "cpu"})
+def every_path_on_the_cpu_too():
+    with graphs_on_the_cpu():
         yield
 
 
-def packed(device, architecture="llama", dtype=None, quantization=None, **options):
-    dtype = dtype or (torch.float32 if device == "cpu" else torch.float16)
-    model = tiny_model(architecture, dtype, **WIDE | options).to(device)
-    model.generation_config.eos_token_id = None
-    return tcgen_ops.optimize(tcgen_ops.quantize_model(model, activation_bits=16, **quantization or {}))
+@pytest.fixture(scope="module", params=PATHS)
+def on(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def model(device):
-    return packed(device)
-
-
-def prompt(model, lengths=(9, 4, 1)):
-    width, generator = max(lengths), torch.Generator().manual_seed(sum(lengths))
-    mask = torch.arange(width) >= width - torch.tensor(lengths)[:, None]
-    ids = torch.randint(3, 98, mask.shape, generator=generator) * mask
-    return {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
-
-
-def path(model):
-    route = tcgen_ops.last_generation(model)
-    return route.reason or route.path
-
-
-def replay(model, inputs, output, **options):
-    """The stock loop, led along the tokens of `output` so that a near tie cannot part the two."""
-
-    def follow(ids, scores):
-        return torch.full_like(scores, -torch.inf).scatter(1, output.sequences[:, ids.shape[1], None], 0.0)
-
-    options |= dict(max_new_tokens=len(output.logits), return_dict_in_generate=True, output_logits=True)
-    result = model.generate(**inputs, logits_processor=[follow], disable_compile=True, **options)
-    assert path(model) == "disable_compile is set"
-    return result
-
-
-def assert_logits_agree(model, inputs, new_tokens=12, roundings=4):
-    output = model.generate(**inputs, max_new_tokens=new_tokens, return_dict_in_generate=True, output_logits=True)
-    assert path(model) == "fused" and len(output.logits) == new_tokens
-    expected = replay(model, inputs, output)
-    worst = max(map(distance, output.logits, expected.logits))
-    assert worst < max(roundings * torch.finfo(model.dtype).eps, 1e-5)
-    assert output.sequences[:, -new_tokens:].equal(torch.stack(output.logits, 1).argmax(-1))
-    return output, expected
+def model(device, on):
+    return packed(device, **PATHS[on])
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -129,28 +96,21 @@ def test_real_weights(device, smollm):
     assert "Paris" in tokenizer.decode(output.sequences[0])
 
 
-def test_the_cache_grows_and_is_used_again(model):
+def test_the_cache_grows_and_is_used_again(model, on):
     lengths = [3, 2] * 16
-    assert_logits_agree(model, prompt(model, lengths), 150)
-    assert_logits_agree(model, prompt(model, lengths[::-1]), 3)
+    assert_logits_agree(model, prompt(model, lengths), 150, on)
+    assert_logits_agree(model, prompt(model, lengths[::-1]), 3, on)
 
 
 @settings(max_examples=10)
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 6))
-def test_repeated_calls_of_any_length(model, lengths, new_tokens):
-    assert_logits_agree(model, prompt(model, lengths), new_tokens)
+def test_repeated_calls_of_any_length(model, on, lengths, new_tokens):
+    assert_logits_agree(model, prompt(model, lengths), new_tokens, on)
 
 
-def test_the_returned_cache_continues_the_text(device):
-    model = packed(device, "qwen2", **MODELS["qwen2"][1])
-    inputs = prompt(model)
-    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 12), value=1)
-    options = dict(attention_mask=mask, max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
-    continued = []
-    for output in assert_logits_agree(model, inputs):
-        (cache,) = (value for name, value in output.items() if name in coverage.CACHE_NAMES)
-        continued += model.generate(output.sequences, past_key_values=cache, **options).logits
-    assert distance(*continued) < 4e-3
+@pytest.mark.parametrize("new_tokens, limit", [(1, 1), (2, 2), (12, 12), (1, 9), (12, 20)])
+def test_the_returned_cache_continues_the_text(model, on, new_tokens, limit):
+    assert_cache_continues(model, new_tokens, limit, on)
 
 
 class Recorder(transformers.StoppingCriteria):
@@ -185,14 +145,17 @@ class Recorder(transformers.StoppingCriteria):
         dict(return_dict_in_generate=True, output_scores=True, eos_token_id=list(range(10, 40))),
     ],
 )
-def test_callers_see_what_they_see_in_the_stock_loop(model, options):
+@pytest.mark.parametrize("own_criterion", [False, True])
+def test_callers_see_what_they_see_in_the_stock_loop(model, on, options, own_criterion):
     seen = []
     for stock in False, True:
         recorder = Recorder()
         torch.manual_seed(1)
-        parts = dict(streamer=recorder, logits_processor=[recorder.process], stopping_criteria=[recorder])
+        parts = dict(
+            streamer=recorder, logits_processor=[recorder.process], stopping_criteria=[recorder] * own_criterion
+        )
         output = model.generate(**prompt(model), **parts, disable_compile=stock, **dict(max_new_tokens=30) | options)
-        assert (path(model) == "fused") != stock
+        assert (path(model) == on) != stock
         tensors = [output] if isinstance(output, torch.Tensor) else [output.sequences, *output.scores]
         seen.append((recorder.events, [t.tolist() for t in tensors], float(torch.rand((), device=model.device))))
     assert seen[0] == seen[1]
@@ -205,50 +168,87 @@ def test_callers_see_what_they_see_in_the_stock_loop(model, options):
         (dict(output_hidden_states=True, return_dict_in_generate=True), "output_hidden_states"),
         (dict(use_cache=False), "kind of cache"),
         (dict(past_key_values=transformers.DynamicCache), "cache is given"),
-        (dict(attention_mask=[[1, 0, 1, 1, 1]]), "left padding"),
-        (dict(attention_mask=[[1, 1, 1, 1, 0]]), "left padding"),
-        (dict(position_ids=[[3, 4, 5, 7, 9]]), "left padding"),
     ],
 )
-def test_other_options_run_the_stock_loop(model, options, reason):
+def test_other_options_run_the_stock_loop(model, on, options, reason):
     def run(generate):
         made = {key: value() if isinstance(value, type) else value for key, value in options.items()}
-        made |= {key: torch.tensor(value).to(model.device) for key, value in made.items() if isinstance(value, list)}
         output = generate(**prompt(model, [5]) | made, max_new_tokens=4)
         return getattr(output, "sequences", output)
 
     actual = run(model.generate)
     assert reason in path(model)
     plain = copy.deepcopy(model)
-    plain.__class__ = transformers.LlamaForCausalLM
+    plain.__class__ = getattr(transformers, type(model).__name__)
     assert actual.equal(run(plain.generate))
-    assert_logits_agree(model, prompt(model), 2)
+    assert_logits_agree(model, prompt(model), 2, on)
 
 
-def test_other_models_run_the_stock_loop(device):
-    gpt2 = tcgen_ops.optimize(tiny_model("gpt2").to(device))
-    assert tcgen_ops.last_generation(gpt2) is None
-    gpt2.generate(**prompt(gpt2), max_new_tokens=2)
-    assert "GPT2LMHeadModel" in path(gpt2)
-    growing = packed(device, max_position_embeddings=12, **rope("dynamic", factor=2.0))
-    growing.generate(**prompt(growing), max_new_tokens=6)
-    assert "rotary embedding changes" in path(growing)
+@settings(max_examples=20)
+@given(st.sampled_from([1, 101, 96, 512]), st.integers(0, 100))
+def test_the_first_of_the_best_scores_wins(device, vocabulary, seed):
+    values = torch.tensor([-torch.inf, 0, 1, 2, torch.nan][: 1 + seed % 5], device=device)
+    scores = values[torch.randint(len(values), (3, vocabulary), generator=torch.Generator().manual_seed(seed))]
+    assert loop._argmax(scores).equal(scores.argmax(1))
+
+
+def test_only_models_that_generate_are_taken():
+    assert tcgen_ops.last_generation(tcgen_ops.optimize(tiny_model("gpt2"))) is None
     with pytest.raises(TypeError, match="transformers model that generates"):
         tcgen_ops.optimize(torch.nn.Linear(2, 2))
 
 
-def test_hooks_and_adapters_are_honoured(device):
-    peft = pytest.importorskip("peft")
+def test_hooks_are_honoured(device):
     model, calls = packed(device), []
     assert_logits_agree(model, prompt(model), 3)
     with model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: calls.append(1)):
         model.generate(**prompt(model), max_new_tokens=3)
     assert len(calls) == 3 and "layers.1.mlp.up_proj has a hook" in path(model)
     assert_logits_agree(model, prompt(model), 3)
-    adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["k_proj"], init_lora_weights=False))
-    output = adapted.generate(**prompt(model, [5]), max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
-    assert "k_proj is a peft" in path(adapted)
-    assert distance(output.logits[0], adapted(**prompt(model, [5])).logits[:, -1].detach()) < 4e-3
+
+
+@pytest.mark.parametrize(
+    "architecture, dora, on", [("llama", False, "fused"), ("llama", True, "graph"), ("phi3", False, "graph")]
+)
+def test_adapters_are_honoured_as_they_are_switched(device, architecture, dora, on):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, lora_dropout=0.1, use_dora=dora)
+    model = peft.get_peft_model(packed(device, architecture), config).train()
+    model.generate(**prompt(model), max_new_tokens=3)
+    assert "lora_dropout.default is in training mode" in path(model)
+    model.add_adapter("other", copy.deepcopy(config))
+    model.eval()
+
+    def last_logits():
+        return assert_logits_agree(model, prompt(model), 4, on)[0].logits[-1]
+
+    seen = [last_logits()]
+    with model.disable_adapter():
+        seen.append(last_logits())
+    model.set_adapter("other")
+    seen.append(last_logits())
+    model.get_base_model().model.layers[0].self_attn.o_proj.set_scale("other", 3)
+    seen.append(last_logits())
+    assert all(distance(first, second) > 0.02 for first, second in itertools.combinations(seen, 2))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "phi3"])
+def test_a_step_keeps_its_inputs_at_16_bits_under_any_floor(device, architecture, monkeypatch):
+    class Floors(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
+            floors.add(named.get("activation_bits") if func.namespace == "tcgen_ops" else None)
+            return func(*args, **kwargs or {})
+
+    def watched(work):
+        with Floors():
+            work()
+
+    floors, capture = set(), graphs.capture
+    monkeypatch.setattr(graphs, "capture", lambda work, at: capture(lambda: watched(work), at))
+    model = packed(device, architecture, quantization=dict(activation_bits=4))
+    model.generate(**prompt(model, [2] * 40), max_new_tokens=3)
+    assert floors == {None, 16}
 
 
 def test_changes_to_the_model_reach_the_next_call(device):
@@ -297,8 +297,8 @@ def test_joined_weights_are_held_once_and_saved_under_their_names(device, tmp_pa
     assert_logits_agree(loaded, prompt(loaded), 3)
 
 
-def test_a_deleted_model_is_freed_at_once(device):
-    model = packed(device)
+def test_a_deleted_model_is_freed_at_once(device, on):
+    model = packed(device, **PATHS[on])
     model.generate(**prompt(model), max_new_tokens=3)
     gc.collect()
     tiles = weakref.ref(model.model.layers[0].mlp.up_proj.tiles)
@@ -315,9 +315,9 @@ def test_threads_do_not_share_a_cache(model):
 
 
 @pytest.mark.gpu
-def test_the_host_waits_for_the_stream_no_more_often_in_a_longer_text(recwarn):
+def test_the_host_waits_for_the_stream_no_more_often_in_a_longer_text(on, recwarn):
     warnings.simplefilter("always")
-    model = packed("cuda")
+    model = packed("cuda", **PATHS[on])
     inputs, counts = prompt(model), []
     for new_tokens in 40, 3, 40:
         recwarn.clear()
@@ -331,8 +331,8 @@ def test_the_host_waits_for_the_stream_no_more_often_in_a_longer_text(recwarn):
 
 
 @pytest.mark.gpu
-def test_memory_stays_flat():
-    model, used = packed("cuda"), []
+def test_memory_stays_flat(on):
+    model, used = packed("cuda", **PATHS[on]), []
     for call in range(200):
         model.generate(**prompt(model, [1 + call % 50] * (1 + call // 10 % 2)), max_new_tokens=4)
         used.append((torch.cuda.memory_allocated(), torch.cuda.memory_reserved()))

@@ -4,13 +4,15 @@ The next forward pass is queued before the host looks at a token. If that token 
 nothing that a caller can see has run ahead: processors, criteria, streamers and random numbers go as in the stock loop.
 """
 
+import math
+from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import MaxLengthCriteria
+from transformers import EosTokenCriteria, MaxLengthCriteria
 
-from tcgen_ops.hf.generation.session import Session
 from tcgen_ops.ops import graphs
 
 
@@ -18,67 +20,92 @@ def length_limit(criteria: Any) -> int | None:
     return min((each.max_length for each in criteria if type(each) is MaxLengthCriteria), default=None)
 
 
+@cache
+def _mail_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)  # Graphs are captured on streams of the other priority.
+
+
 class _Mailbox:
-    """Brings one step's tokens and flags to the host, without waiting for what is queued after them."""
+    """Brings one step's tokens and flags to the host, beside the work that is queued after them."""
 
-    def __init__(self, batch: int, device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        self._tokens = torch.empty(batch, dtype=torch.long, device="cpu", pin_memory=on_gpu)
-        self._finished = torch.empty(batch, dtype=torch.bool, device="cpu", pin_memory=on_gpu)
-        self._arrived = torch.cuda.Event() if on_gpu else None
+    def __init__(self, device: torch.device) -> None:
+        self._stream = _mail_stream(device) if device.type == "cuda" else None
 
-    def post(self, tokens: Tensor, finished: Tensor) -> None:
-        self._tokens.copy_(tokens, non_blocking=True)
-        self._finished.copy_(finished, non_blocking=True)
-        if self._arrived:
-            self._arrived.record(torch.cuda.current_stream(tokens.device))
+    def post(self, *tensors: Tensor) -> None:
+        self._held = tensors  # Their memory must not be used again before it is read.
+        if self._stream is None:
+            self._copies = [tensor.clone() for tensor in tensors]
+            return
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with torch.cuda.stream(self._stream):
+            self._copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        self._arrived = self._stream.record_event()
 
-    def collect(self) -> tuple[Tensor, bool]:
-        if self._arrived:
+    def collect(self) -> list[Tensor]:
+        if self._stream is not None:
             self._arrived.synchronize()
-        return self._tokens.clone(), bool(self._finished.all())
+        return [copy.clone() for copy in self._copies]  # A streamer may keep them, and pinned memory is scarce.
+
+
+def _argmax(scores: Tensor) -> Tensor:
+    """torch gives each row to one CTA: 29 us for 128k scores on an H100. In two rounds the first best wins too."""
+    runs = math.gcd(scores.shape[1], 128)
+    best, places = scores.unflatten(1, (runs, -1)).max(dim=2)
+    run = best.argmax(dim=1, keepdim=True)
+    return places.gather(1, run).add(run, alpha=scores.shape[1] // runs).squeeze(1)
 
 
 def _choose(scores: Tensor, sample: bool) -> Tensor:
     if not sample:
-        return scores.argmax(dim=-1)
+        return _argmax(scores)
     with graphs.capturing:
         return torch.multinomial(scores.softmax(dim=-1), num_samples=1).squeeze(1)
 
 
 def decode(
-    session: Session, ids: Tensor, padding: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any
+    ids: Tensor,
+    logits: Tensor,
+    step: Callable[[Tensor], Tensor],
+    max_length: int,
+    config: Any,
+    processors: Any,
+    criteria: Any,
+    streamer: Any,
 ) -> dict[str, Any]:
-    """The `sequences`, with their `scores` and `logits` if `config` asks for those."""
-    max_length = max(length_limit(criteria) or 0, ids.shape[1] + 1)
+    """The `sequences`, with their `scores` and `logits` if `config` asks for those.
+
+    `logits` are those after the prompt `ids`, and `step` gives those after one more token of each sequence.
+    """
     kept: dict[str, Any] = {
         name: ()
         for name in ("scores", "logits")
         if config.return_dict_in_generate and getattr(config, f"output_{name}")
     }
     pads = any(hasattr(each, "eos_token_id") for each in criteria)
-    finished = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
-    watched = streamer is not None or any(type(each) is not MaxLengthCriteria for each in criteria)
-    mailbox = _Mailbox(len(ids), ids.device) if watched else None
+    finished = torch.zeros(len(ids), dtype=torch.bool, device="cpu")
+    kinds = set(map(type, criteria)) - {MaxLengthCriteria}
+    mailbox = _Mailbox(ids.device) if kinds or streamer is not None else None
+    # These two need only the last token and the length, and on the card they would cost ten kernels a step.
+    judged_on_host = kinds <= {EosTokenCriteria}
 
-    logits = session.start(ids, padding, max_length)
     while ids.shape[1] < max_length:
         outputs = {"logits": logits, "scores": processors(ids, logits)}
         kept = {name: (*earlier, outputs[name]) for name, earlier in kept.items()}
         tokens = _choose(outputs["scores"], config.do_sample)
-        if pads:
-            tokens = torch.where(finished, config._pad_token_tensor, tokens)
+        if pads and finished.any():
+            tokens = torch.where(finished.to(ids.device, non_blocking=True), config._pad_token_tensor, tokens)
         ids = torch.cat([ids, tokens[:, None]], dim=-1)
         if mailbox:
-            finished = finished.logical_or(criteria(ids, kept.get("scores")))
-            mailbox.post(tokens, finished)
+            mailbox.post(tokens, *([] if judged_on_host else [criteria(ids, kept.get("scores"))]))
         if ids.shape[1] < max_length:
-            logits = session.step(tokens)
+            logits = step(tokens)
         if mailbox:
-            arrived, all_finished = mailbox.collect()
+            arrived, *posted = mailbox.collect()
+            ended = posted[0] if posted else criteria(arrived[:, None].expand_as(ids), None)
+            finished = finished.logical_or(ended)
             if streamer is not None:
                 streamer.put(arrived)
-            if all_finished:
+            if finished.all():
                 break
     if streamer is not None:
         streamer.end()

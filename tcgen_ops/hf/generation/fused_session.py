@@ -1,34 +1,17 @@
 """A decoder's static cache, and the graph of one step over it."""
 
-from collections.abc import Callable, Iterator
-from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from tcgen_ops.hf.generation.decoder import Decoder
+from tcgen_ops.hf.generation.stepping import UnroundedInputs, lasting, room_for
 from tcgen_ops.ops import fused, graphs
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def lasting(function: Function) -> Function:
-    """For making tensors that outlive a call: those made in inference mode could not be written outside it."""
-
-    @wraps(function)
-    def run(*args: Any) -> Any:
-        with torch.inference_mode(False), torch.no_grad():
-            return function(*args)
-
-    return cast(Function, run)
-
-
-class Session:
-    """Each sequence starts at the start of the cache, without its padding, so a token's place is its position.
-
-    The cache grows with the tokens that are really generated, since limits are often far beyond those.
-    """
+class FusedSession:
+    """Each sequence starts at the start of the cache, without its padding, so a token's place is its position."""
 
     @lasting
     def __init__(self, decoder: Decoder, batch: int) -> None:
@@ -44,9 +27,9 @@ class Session:
     def cache_bytes(self) -> int:
         return sum(2 * cache.keys.nbytes for cache in self._caches)
 
-    def start(self, input_ids: Tensor, padding: Tensor, max_length: int) -> Tensor:
+    def start(self, input_ids: Tensor, padding: Tensor, max_length: int, empty_cache: Any) -> Tensor:
         """The logits after a prompt whose rows begin with `padding` tokens each."""
-        width = input_ids.shape[1]
+        width, self._stock_cache = input_ids.shape[1], empty_cache
         self._length, self._max_length, self._padding = 0, max_length, padding
         self._make_room(width)
         self._length = width
@@ -72,34 +55,35 @@ class Session:
             self._step_and_capture()
         return self._logits.clone()
 
-    def padded_cache(self, length: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each layer's keys and values for the first `length` columns, padded as the prompt was."""
+    def stock_cache(self, length: int) -> Any:
+        """The first `length` columns, as the stock loop would leave them."""
+        stock, self._stock_cache = self._stock_cache, None
         places = (torch.arange(length, device=self._padding.device) - self._padding[:, None]).clamp(min=0)
-        for cache in self._caches:
-            yield tuple(x.take_along_dim(places[:, None, :, None], dim=2) for x in cache[:2])  # type: ignore[misc]
+        for index, cache in enumerate(self._caches):
+            stock.update(*(x.take_along_dim(places[:, None, :, None], dim=2) for x in cache[:2]), index)
+        return stock
 
     def _run_step(self) -> None:
         def attend(index: int, qkv: Tensor) -> Tensor:
             block, cache = self._decoder.blocks[index], self._caches[index]
             return fused.attend_step(qkv, cache, self._positions, self._counters, block.scale, block.window)
 
-        logits = self._decoder(self._tokens, attend)
+        with UnroundedInputs():
+            logits = self._decoder(self._tokens, attend)
         self._logits.resize_(logits.shape).copy_(logits)
         self._positions += 1
 
     @lasting
     def _step_and_capture(self) -> None:
         self._run_step()
-        if self._tokens.is_cuda:
-            self._graph = graphs.capture(self._run_step, self._tokens.device)
+        self._graph = graphs.capture(self._run_step, self._tokens.device)
 
     @lasting
     def _make_room(self, length: int) -> None:
         """Room for `length` tokens and a few more, and the rotary embedding of those that this call can reach."""
-        decoder, unit = self._decoder, max(512 // self.batch, 16)
-        wanted = min(self._max_length, length + max(length // 4, min(8 * unit, 512)))
+        decoder, wanted = self._decoder, room_for(length, self._max_length, self.batch)
         if wanted > self._capacity:
-            self._grow(-(-wanted // unit) * unit)
+            self._grow(wanted)
         _, _, cos, sin, *_ = self._caches[0]
         positions = torch.arange(min(self._capacity, self._max_length), device=decoder.device)
         for table, values in zip((cos, sin), decoder.rotary(cos, positions[None]), strict=True):
