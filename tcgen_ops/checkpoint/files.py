@@ -70,8 +70,9 @@ class TensorFiles:
             else:
                 found = {key: _entry(path, key, file.get_slice(key)) for key in file.keys()}  # noqa: SIM118
                 self.metadata |= file.metadata() or {}
-            if twice := next((key for key in found if key in self.entries), None):
-                raise CheckpointError(f"{self.where(twice)} is also in {path.name}")
+            for key in sorted(found.keys() & self.entries.keys()):
+                if not self._repeats_one_scale(key, file):
+                    raise CheckpointError(f"{self.where(key)} is also in {path.name}")
             self.entries |= found
 
     @classmethod
@@ -89,12 +90,21 @@ class TensorFiles:
 
     def read(self, key: str) -> Tensor:
         """A CPU tensor that may be backed by the file: copy it before keeping it."""
-        file = self._open(self.entries[key].path)
-        return file[key] if isinstance(file, dict) else file.get_tensor(key)
+        return _tensor(self._open(self.entries[key].path), key)
 
     def where(self, key: str) -> str:
         """How errors name a tensor."""
         return f"{self.entries[key].path}: {key}"
+
+    def _repeats_one_scale(self, key: str, file: Any) -> bool:
+        """transformers joins q, k and v shard by shard as it saves, so their shared scale may end up in two."""
+        if not key.endswith("_global_scale"):
+            return False
+        return len(torch.cat([t.float().flatten() for t in (self.read(key), _tensor(file, key))]).unique()) == 1
+
+
+def _tensor(file: Any, key: str) -> Tensor:
+    return file[key] if isinstance(file, dict) else file.get_tensor(key)
 
 
 def _open(path: Path) -> Any:

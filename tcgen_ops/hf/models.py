@@ -1,6 +1,6 @@
 """Builds transformers models without weights, and prepares them to receive packed layers."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,13 @@ def hollow(model: PreTrainedModel, matrices: Iterable[Matrix]) -> None:
         placeholder._is_hf_initialized = True
         setattr(module, name, placeholder)
         untie(model, f"{module_name}.{name}")
+
+
+def keep_biases_tied(model: PreTrainedModel, present: Container[str]) -> None:
+    """Untying BERT's head from the embedding also unties the two names of its bias, of which files hold one."""
+    for key, source in (model._tied_weights_keys or {}).items():
+        if key.endswith(".bias") and key not in present and source in present:
+            model.all_tied_weights_keys[key] = source
 
 
 def untie(model: PreTrainedModel, key: str) -> None:

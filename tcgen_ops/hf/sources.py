@@ -17,6 +17,7 @@ from tcgen_ops.checkpoint.storage import Stored, Weight
 from tcgen_ops.checkpoint.validation import check_finite, check_stored, is_plainly_sound
 from tcgen_ops.formats import Format
 from tcgen_ops.hf.manifest import Manifest, concatenate, gather
+from tcgen_ops.hf.models import keep_biases_tied
 from tcgen_ops.hf.names import Binding, Names, Piece, all_matrices, check_dense, expert_bias_conversions
 from tcgen_ops.hf.placement import Placement
 from tcgen_ops.hf.plan import Plan
@@ -87,6 +88,7 @@ class PackedSource:
         self.conversions = [*conversions, *expert_bias_conversions(model, checkpoint.shapes)]
         self.names = names = Names(model, self.conversions, checkpoint.shapes, checkpoint.stored, checkpoint.where)
         self._refuse_unknown()
+        keep_biases_tied(model, names.sources)
         check_dense(names, checkpoint.folder)
         self.bindings: dict[Matrix, Binding] = {}
         self._bind()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tcgen_ops.ops.library import WITH_CUDA, native
-from tcgen_ops.ops.matmul import autocast, has_kernel_for, input_gradient, linear
+from tcgen_ops.ops.matmul import autocast, has_kernel_for, input_gradient, linear, needs_grad
 
 
 def route(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -27,8 +27,7 @@ def route(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
 
 def combine(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     """For each token, the sum of its `[tokens, k]` places' rows times their weights."""
-    needs_grad = torch.is_grad_enabled() and (rows.requires_grad or weights.requires_grad)
-    if rows.is_cuda and has_kernel_for(rows) and rows.shape[1] % 8 == 0 and not needs_grad:
+    if rows.is_cuda and has_kernel_for(rows) and rows.shape[1] % 8 == 0 and not needs_grad(rows, weights):
         return native.combine(rows, places, weights)
     wide = weights.to(torch.promote_types(rows.dtype, torch.float32))
     return (rows[places] * wide[..., None]).sum(1).to(rows.dtype)

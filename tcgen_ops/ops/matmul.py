@@ -35,9 +35,12 @@ def _probe_gpu(index: int) -> tuple[torch.dtype, ...]:
     return tuple(dtype for dtype in NATIVE_DTYPES if plans.candidates(card, "nvfp4", dtype, 16, 1, 1, 1))
 
 
-@torch.compiler.assume_constant_result
 def _gpu_takes(index: int, dtype: torch.dtype) -> bool:
     return dtype in _probe_gpu(index)
+
+
+# All that torch.compiler.assume_constant_result does, except importing the compiler, which takes a second.
+vars(_gpu_takes)["_dynamo_marked_constant"] = True
 
 
 def has_kernel_for(x: Tensor) -> bool:
@@ -55,6 +58,10 @@ def autocast(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     return x, bias
 
 
+def needs_grad(x: Tensor, other: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (x.requires_grad or (other is not None and other.requires_grad))
+
+
 def linear(
     x: Tensor,
     tiles: Tensor,
@@ -67,10 +74,10 @@ def linear(
     x, bias = autocast(x, bias)
     if not has_kernel_for(x) or not in_features:
         return _linear_in_torch(x, tiles, rows, bias, out_features, in_features)
-    needs_grad = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
-    return (_linear if needs_grad else _linear_no_grad)(
-        x, tiles, rows, bias, out_features, in_features, activation_bits
-    )
+    run = _linear_no_grad
+    if needs_grad(x, bias):
+        run = _linear if torch.compiler.is_compiling() else _EagerLinear.apply
+    return run(x, tiles, rows, bias, out_features, in_features, activation_bits)
 
 
 def run_plan(
@@ -115,6 +122,18 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_x = input_gradient(grad, tiles, rows, ctx.n, ctx.k) if ctx.needs_input_grad[0] else None
     grad_bias = grad.sum_to_size(ctx.n) if ctx.needs_input_grad[3] else None
     return grad_x, None, None, grad_bias, None, None, None
+
+
+class _EagerLinear(torch.autograd.Function):
+    """Takes the host half as long as the gradient that is registered with the operator."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        output = _linear_no_grad(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_backward)
 
 
 @torch.library.custom_op("tcgen_ops::linear_in_torch", mutates_args=())

@@ -153,6 +153,22 @@ def test_a_fused_layer_may_repeat_its_tensor_scale(tmp_path):
     assert_loads(tmp_path, logits(model))
 
 
+def test_a_fused_layers_tensor_scale_may_be_spread_over_two_shards(tmp_path):
+    model = tcgen_ops.quantize_model(tiny_model("nomic_bert"))
+    model.save_pretrained(tmp_path)
+    tensors = all_tensors(tmp_path)
+    scales = {key: tensor.repeat(2) for key, tensor in tensors.items() if "Wqkv.weight_global" in key}
+    (tmp_path / "model.safetensors").rename(tmp_path / "model-1.safetensors")
+    save_file(scales, tmp_path / "model-2.safetensors")
+    weight_map = dict.fromkeys(tensors, "model-1.safetensors") | dict.fromkeys(scales, "model-2.safetensors")
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    assert logits(tcgen_ops.from_pretrained(tmp_path)).equal(logits(model))
+
+    save_file({key: 2 * scale for key, scale in scales.items()}, tmp_path / "model-2.safetensors")
+    with pytest.raises(ValueError, match="weight_global_scale is also in model-2"):
+        tcgen_ops.from_pretrained(tmp_path)
+
+
 def test_compressed_tensors_variants(tmp_path):
     def older(config):
         del config["tcgen_ops"], config["quantization_config"]["config_groups"]["group_0"]["format"]

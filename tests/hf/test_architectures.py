@@ -41,7 +41,7 @@ def test_every_route_gives_the_same_model(architecture, format, tmp_path):
     assert_same_tensors(all_tensors(tmp_path / "again"), all_tensors(tmp_path / "streamed"))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2", "bert"])
 def test_the_output_head_is_packed_on_request_even_if_tied(architecture, tmp_path):
     original = tiny_model(architecture)
     original.save_pretrained(tmp_path / "dense")
@@ -55,7 +55,7 @@ def test_the_output_head_is_packed_on_request_even_if_tied(architecture, tmp_pat
         tcgen_ops.from_pretrained(tmp_path / "streamed"),
     ):
         other.tie_weights()
-        assert isinstance(other.lm_head, FP4Linear) and logits(other).equal(logits(model))
+        assert isinstance(other.get_output_embeddings(), FP4Linear) and logits(other).equal(logits(model))
         assert other.get_input_embeddings().weight.equal(original.get_input_embeddings().weight)
 
 

@@ -115,6 +115,6 @@ def test_a_method_may_change_other_parameters_but_must_cover_the_job():
 def test_plain_pytorch_use_imports_no_transformers_and_starts_no_cuda():
     script = (
         "import sys, torch, tcgen_ops; tcgen_ops.quantize_model(torch.nn.Sequential(torch.nn.Linear(16, 16)));"
-        "assert 'transformers' not in sys.modules and not torch.cuda.is_initialized()"
+        "assert not {'transformers', 'torch._dynamo'} & set(sys.modules) and not torch.cuda.is_initialized()"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
