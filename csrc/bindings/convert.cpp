@@ -1,5 +1,6 @@
-// torch.ops.tcgen_ops.quantize, round_coupled and dequantize.
+// torch.ops.tcgen_ops.quantize, round_coupled, dequantize, pack and unpack.
 #include "bindings/tensors.h"
+#include "quantize/repack.h"
 #include "quantize/search.h"
 
 namespace tcgen::bindings {
@@ -54,7 +55,34 @@ Tensor dequantize(Tensor tiles, Tensor rows, int64_t n, int64_t k, ScalarType ty
   return matrix;
 }
 
+void repack(bool to_tiles, Tensor codes, Tensor scales, Tensor tiles, Tensor rows) {
+  require(scales.dim() == 2 && codes.dim() == 2, "codes and scales must be matrices");
+  const int64_t n = codes.size(0), k = 2 * codes.size(1), blocks = scales.size(1);
+  const Format format = to_weights(tiles, rows, n, k).format;
+  for (const Tensor& part : {codes, scales}) {
+    require(part.scalar_type() == ScalarType::Byte && part.is_contiguous() && same_device(part, tiles) &&
+                part.size(0) == n && k == blocks * block_elems(format),
+            "codes and scales must be contiguous uint8 on the tiles' device, for whole blocks");
+  }
+  if (to_tiles && !is_aligned(codes.data_ptr())) codes = torch::stable::clone(codes);
+  require(is_aligned(codes.data_ptr()), "the codes must be aligned");
+  run_job(RepackJob{to_tiles, format, n, blocks, static_cast<uint64_t*>(codes.data_ptr()),
+                    static_cast<uint8_t*>(scales.data_ptr()), static_cast<uint8_t*>(tiles.data_ptr()),
+                    static_cast<RowInfo*>(rows.data_ptr())},
+          tiles);
+}
+
+void pack(Tensor codes, Tensor scales, Tensor tiles, Tensor rows) {
+  repack(true, codes, scales, tiles, rows);
+}
+
+void unpack(Tensor codes, Tensor scales, Tensor tiles, Tensor rows) {
+  repack(false, codes, scales, tiles, rows);
+}
+
 void implement(auto& m) {
+  m.impl("pack", TORCH_BOX(&pack));
+  m.impl("unpack", TORCH_BOX(&unpack));
   m.impl("quantize", TORCH_BOX(&quantize));
   m.impl("round_coupled", TORCH_BOX(&round_coupled));
   m.impl("dequantize", TORCH_BOX(&dequantize));
@@ -64,6 +92,8 @@ void implement(auto& m) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tcgen_ops, m) {
   m.def("quantize(Tensor weight, Tensor? global_scales, Tensor? column_weights=None) -> (Tensor, Tensor)");
+  m.def("pack(Tensor codes, Tensor scales, Tensor(t!) tiles, Tensor(r!) rows) -> ()");
+  m.def("unpack(Tensor(c!) codes, Tensor(s!) scales, Tensor tiles, Tensor rows) -> ()");
   m.def("round_coupled(Tensor targets, Tensor factor, Tensor? global_scale) -> (Tensor, Tensor)");
   m.def(
       "dequantize(Tensor tiles, Tensor rows, int out_features, int in_features, ScalarType dtype) -> Tensor");

@@ -1,5 +1,7 @@
 #include "common/launch.cuh"
+#include "gemm/fp8_weights.h"
 #include "quantize/convert.h"
+#include "quantize/repack.h"
 #include "quantize/search.h"
 
 namespace tcgen::cuda {
@@ -23,6 +25,8 @@ void run(const Job& job, void* stream) {
 
 template void run(const QuantizeJob&, void*);
 template void run(const DequantizeJob&, void*);
+template void run(const DequantizeFp8Job&, void*);
+template void run(const RepackJob&, void*);
 template void run(const SearchJob&, void*);
 template void run(const CoupledSearchJob&, void*);
 

@@ -2,6 +2,11 @@
 // CUDA thread run the same code.
 #pragma once
 
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#endif
+
 #include "common/numbers.h"
 
 namespace tcgen {
@@ -44,6 +49,27 @@ struct QuantizeJob {
   }
 };
 
+// Stores `values` as run number `index` of an aligned array, in whole vectors.
+template <int kCount>
+TCGEN_INLINE void store_run(void* array, Dtype dtype, int64_t index, const float (&values)[kCount]) {
+  const auto store = [&](auto convert) {
+    struct alignas(16) Run {
+      decltype(convert(0.0f)) values[kCount];
+    } run;
+    for (int i = 0; i < kCount; ++i) run.values[i] = convert(values[i]);
+    static_cast<Run*>(array)[index] = run;
+  };
+  if (dtype == Dtype::kFp32) return store([](float value) { return value; });
+#ifdef __CUDA_ARCH__
+  if (dtype == Dtype::kBf16)
+    return store([](float v) { return __bfloat16_as_ushort(__float2bfloat16_rn(v)); });
+  store([](float value) { return __half_as_ushort(__float2half_rn(value)); });
+#else
+  if (dtype == Dtype::kBf16) return store([](float value) { return narrow(value, Dtype::kBf16); });
+  store([](float value) { return narrow(value, Dtype::kFp16); });
+#endif
+}
+
 // Decodes 16 consecutive weights of one row of tiles into a row-major matrix.
 struct DequantizeJob {
   Weights weights;
@@ -66,14 +92,7 @@ struct DequantizeJob {
 
     float values[16];
     for (int i = 0; i < 16; ++i) values[k_of_nibble(i)] = decode_e2m1(uint32_t(codes >> 4 * i)) * step;
-    if (dtype != Dtype::kFp32 && k % 16 == 0) {
-      struct alignas(16) Narrowed {
-        uint16_t values[16];
-      } narrowed;
-      for (int i = 0; i < 16; ++i) narrowed.values[i] = narrow(values[i], dtype);
-      static_cast<Narrowed*>(matrix)[index] = narrowed;
-      return;
-    }
+    if (k % 16 == 0) return store_run(matrix, dtype, index, values);
     for (int i = 0; i < 16; ++i) {
       if (first + i < k) store_float(matrix, dtype, row * k + first + i, values[i]);
     }
