@@ -23,7 +23,10 @@ FAMILY_TARGETS = {
 }
 TORCH_2_10 = "0x020a000000000000"
 NVCC_FROM_PYPI = "cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*"
+LEAST_DRIVER = 580
 JOB_MEMORY_BYTES = 3 << 30
+CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
+CPU_ALONE = "TORCH_CUDA_ARCH_LIST=none builds for the CPU alone."
 
 
 def package_folders(name: str) -> list[Path]:
@@ -42,12 +45,27 @@ def find_nvcc() -> str | None:
     return next(filter(is_recent, filter(None, map(shutil.which, [f"{home}/bin/nvcc", "nvcc", *from_pypi]))), None)
 
 
+def find_compiler() -> list[str]:
+    cxx = shlex.split(os.environ.get("CXX") or "c++")
+    fix = "Install g++ 11 or newer (`apt install g++`, `dnf install gcc-c++`), or name one in CXX."
+    if not shutil.which(cxx[0]):
+        sys.exit(f"Building tcgen_ops needs a C++20 compiler, and {cxx[0]} was not found. {fix}")
+    probe = b"#include <bit>\nint bits = std::bit_cast<int>(1.0f);"
+    if subprocess.run([*cxx, "-std=c++20", "-fsyntax-only", "-xc++", "-"], input=probe).returncode:
+        sys.exit(f"Building tcgen_ops needs a C++20 compiler, and {shlex.join(cxx)} is not one. {fix}")
+    return cxx
+
+
 def cards_present() -> str:
     if not shutil.which("nvidia-smi"):
         return ""
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    result = subprocess.run(query, capture_output=True, text=True)
-    return result.stdout if result.returncode == 0 else ""
+    query = ["nvidia-smi", "--query-gpu=compute_cap,driver_version", "--format=csv,noheader"]
+    found = re.findall(r"^(\d+\.\d), (\d+)\.", subprocess.run(query, capture_output=True, text=True).stdout, re.M)
+    if found and int(driver := found[0][1]) < LEAST_DRIVER:
+        sys.exit(
+            f"tcgen_ops needs NVIDIA driver {LEAST_DRIVER} or newer, and this one is {driver}. Update it. {CPU_ALONE}"
+        )
+    return " ".join(card for card, _ in found)
 
 
 def choose_cards(nvcc: str | None) -> list[int]:
@@ -61,7 +79,7 @@ def choose_cards(nvcc: str | None) -> list[int]:
             sys.exit(f"TORCH_CUDA_ARCH_LIST: {name!r} is not a compute capability such as 9.0, nor 'none'")
         cards.add(int(match[1] + match[2]))
     if max(cards) < 75:
-        sys.exit("tcgen_ops needs compute capability 7.5 or newer; TORCH_CUDA_ARCH_LIST=none builds for the CPU alone")
+        sys.exit(f"tcgen_ops needs compute capability 7.5 or newer. {CPU_ALONE}")
     return sorted(card for card in cards if card >= 75)
 
 
@@ -85,27 +103,25 @@ def ninja_file(library: Path, nvcc: str | None, cards: list[int]) -> str:
         return re.sub(r"([$ :])", r"$\1", str(path))
 
     torch = package_folders("torch")[0]
-    cxx = shlex.split(os.environ.get("CXX", "c++"))
-    if not shutil.which(cxx[0]):
-        sys.exit(f"Building tcgen_ops needs a C++20 compiler, and {cxx[0]} was not found. Install g++ or set CXX.")
+    cxx = find_compiler()
+    # CXX may begin with a launcher, such as ccache, and end with options.
+    cuda = [nvcc, f"-ccbin={[word for word in cxx if shutil.which(word)][-1]}"]
     common = ["-std=c++20", "-O3", f"-I{ROOT / 'csrc'}"]
     # Contracted multiply-adds would change the bits of results that the reference defines.
     host = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-trapping-math", "-Wall"]
     built = {target for family in FAMILY_TARGETS.values() for card, target in family.items() if card in cards}
-    defines = [f"-DTCGEN_WITH_SM{target.rstrip('af')}" for target in sorted(built)] + ["-DTCGEN_WITH_CUDA"] * bool(
-        cards
-    )
+    defines = [f"-DTCGEN_WITH_SM{target.rstrip('af')}" for target in sorted(built)]
+    defines += ["-DTCGEN_WITH_CUDA"] * bool(cards)
     binding = [*defines, f"-DTORCH_TARGET_VERSION={TORCH_2_10}", "-isystem", torch / "include"]
     binding.append(f'-DTCGEN_CARDS="{" ".join(map(str, cards))}"')
     link = ["-shared", f"-L{torch / 'lib'}", "-ltorch_cpu"]
-    linker = (
-        [nvcc, *link, "-Xlinker=--exclude-libs,ALL", f"-L{Path(nvcc).parents[1] / 'lib'}"] if cards and nvcc else []
-    )
+    if cards and nvcc:
+        link += ["-Xlinker=--exclude-libs,ALL", f"-L{Path(nvcc).parents[1] / 'lib'}"]
     depfile = "-MD -MF $out.d -c $in -o $out\n  depfile = $out.d\n  deps = gcc"
     lines = [
         f"rule cpp\n  command = {quoted(*cxx, *common, *host)} $flags {depfile}",
-        f"rule cu\n  command = {quoted(nvcc, *common, '-Xcompiler=' + ','.join(host[:3]))} $flags {depfile}",
-        f"rule link\n  command = {quoted((linker or cxx)[0])} $in {quoted(*(linker or [*cxx, *link])[1:])} -o $out",
+        f"rule cu\n  command = {quoted(*cuda, *common, '-Xcompiler=' + ','.join(host[:3]))} $flags {depfile}",
+        f"rule link\n  command = {quoted(*cuda if cards else cxx)} $in {quoted(*link)} -o $out",
     ]
     objects = []
     for source in SOURCES:
@@ -123,7 +139,9 @@ def ninja_file(library: Path, nvcc: str | None, cards: list[int]) -> str:
 
 def parallel_jobs() -> int:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return int(os.environ.get("MAX_JOBS") or max(1, min(os.cpu_count() or 1, memory // JOB_MEMORY_BYTES)))
+    if CONTAINER_MEMORY.exists() and (limit := CONTAINER_MEMORY.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    return int(os.environ.get("MAX_JOBS") or max(1, min(len(os.sched_getaffinity(0)), memory // JOB_MEMORY_BYTES)))
 
 
 class NinjaBuild(build_ext):
@@ -133,7 +151,7 @@ class NinjaBuild(build_ext):
         if cards and nvcc is None:
             sys.exit(
                 f"Building tcgen_ops for a GPU needs nvcc 13. Set CUDA_HOME, or run `pip install '{NVCC_FROM_PYPI}'`. "
-                "TORCH_CUDA_ARCH_LIST=none builds for the CPU alone."
+                + CPU_ALONE
             )
         described = ", ".join(f"sm_{card}" for card in cards)
         print(f"tcgen_ops: building for the CPU{' and ' + described if cards else ' alone'}", file=sys.stderr)
@@ -154,6 +172,8 @@ def missing_tools() -> list[str]:
 
 
 if __name__ == "__main__":
+    if sys.platform != "linux":
+        sys.exit("tcgen_ops builds only on Linux. On Windows, use WSL 2.")
     setup(
         setup_requires=missing_tools(),
         ext_modules=[Extension("tcgen_ops._C", [str(path.relative_to(ROOT)) for path in SOURCES], py_limited_api=True)],

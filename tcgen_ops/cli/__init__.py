@@ -19,6 +19,13 @@ _COMMANDS = {
 }
 
 
+def _is_users_to_mend(error: Exception) -> bool:
+    """Bad input, too little memory, or a card or driver that the kernels cannot run on."""
+    if type(error) is RuntimeError:
+        return str(error).startswith("tcgen_ops:") or "can't allocate memory" in str(error)
+    return isinstance(error, ValueError | OSError | torch.OutOfMemoryError)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tcgen", description="Quantize and run models with FP4 weights.")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -32,8 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return _COMMANDS[args.command].run(args)
-    except (ValueError, OSError, torch.OutOfMemoryError) as error:
-        if args.traceback:
+    except (ValueError, OSError, RuntimeError) as error:
+        if args.traceback or not _is_users_to_mend(error):
             raise
         print(f"tcgen {args.command}: error: {error}", file=sys.stderr)
         return 1
