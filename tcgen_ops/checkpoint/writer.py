@@ -17,6 +17,7 @@ from tcgen_ops.checkpoint.files import COMPANION_PATTERNS, CONFIG_NAME, INDEX_NA
 
 SHARD_BYTES = 2 * 10**9
 MODELOPT_CONFIG_NAME = "hf_quant_config.json"
+_PREVIOUS = "previous"
 
 
 class ShardWriter:
@@ -78,20 +79,14 @@ def copy_companions(source: Path, folder: Path) -> None:
 def new_folder(out: Path, overwrite: bool = False) -> Iterator[Path]:
     """Yields an empty folder that becomes `out` if the block succeeds."""
     out = out.resolve()
-    _check_replaceable(out, overwrite)
     with _workspace(out.with_name(f".{out.name}.partial"), out) as staged:
+        _check_replaceable(out, overwrite)
         yield staged
         _sync(staged)
         _check_replaceable(out, overwrite)
-        previous = staged.with_name(f"{staged.name}.previous")
-        try:
-            if out.exists():
-                out.rename(previous)
-            staged.rename(out)
-        except BaseException:
-            if previous.exists() and not out.exists():
-                previous.rename(out)
-            raise
+        if out.exists():
+            out.rename(staged.parents[1] / _PREVIOUS)
+        staged.rename(out)
 
 
 @contextmanager
@@ -102,12 +97,16 @@ def new_files(out: Path) -> Iterator[Path]:
         yield staged
         _sync(staged)
         names = {path.name for path in staged.iterdir()}
-        for name in sorted(names, key=lambda name: name == CONFIG_NAME):
+        if INDEX_NAME in names:  # Killed halfway, a mix of old and new shards must not pass for a model.
+            (out / CONFIG_NAME).unlink(missing_ok=True)
+        for name in names - {CONFIG_NAME}:
             (staged / name).replace(out / name)
         if names & {WEIGHTS_NAME, INDEX_NAME}:
             for pattern in (WEIGHTS_NAME, INDEX_NAME, "model-?????-of-?????.safetensors", MODELOPT_CONFIG_NAME):
                 for stale in [path for path in out.glob(pattern) if path.name not in names]:
                     stale.unlink()
+        if CONFIG_NAME in names:
+            (staged / CONFIG_NAME).replace(out / CONFIG_NAME)
 
 
 def _check_replaceable(out: Path, overwrite: bool) -> None:
@@ -130,16 +129,25 @@ def _workspace(root: Path, out: Path) -> Iterator[Path]:
         raise FileExistsError(f"another process is writing {out}") from None
     try:
         with lock:
-            shutil.rmtree(root / "files", ignore_errors=True)
+            _restore_previous(root, out)
+            for left in ("files", _PREVIOUS):
+                shutil.rmtree(root / left, ignore_errors=True)
             (staged := root / "files" / out.name).mkdir(parents=True)
             yield staged
     except SafetensorError as error:
         raise OSError(f"could not write {out}: {error}") from error
     finally:
+        _restore_previous(root, out)
         shutil.rmtree(root, ignore_errors=True)
         with suppress(OSError):  # They are not empty after a success.
             for folder in created:
                 folder.rmdir()
+
+
+def _restore_previous(root: Path, out: Path) -> None:
+    """Undoes a replacement that stopped between its two renames."""
+    if (root / _PREVIOUS).exists() and (root / "files" / out.name).exists() and not out.exists():
+        (root / _PREVIOUS).rename(out)
 
 
 def _sync(folder: Path) -> None:

@@ -59,7 +59,7 @@ def _check(checkpoint: Checkpoint, report: Report, trust_remote_code: bool) -> N
 
     config = models.read_config(checkpoint.folder, trust_remote_code)[0]
     models.forget_quantization(config)
-    model = models.from_config(config, "meta", trust_remote_code)
+    model = models.skeleton(config, checkpoint.folder, trust_remote_code)
     source = PackedSource(model, get_model_conversion_mapping(model), checkpoint, None)
     for matrix in source.bindings:
         with report.noting():

@@ -67,7 +67,7 @@ def quantize_checkpoint(
             raise CheckpointError(f"{source} is already quantized: its {CONFIG_NAME} has a quantization_config")
         folder = locate(source, revision=revision)
         files = TensorFiles.in_folder(folder)
-        model = models.from_config(models.read_config(folder, trust_remote_code)[0], "meta", trust_remote_code)
+        model = models.skeleton(models.read_config(folder, trust_remote_code)[0], folder, trust_remote_code)
         plan = Plan.for_files(model, get_model_conversion_mapping(model), files, format, ignore, quantize_head)
         check_dense(plan.names, folder)
 

@@ -59,7 +59,11 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], activation_bits: int
     models.forget_quantization(config)
     vars(config).pop("transformers_weights", None)  # It would name other files than those just checked.
     options["quantization_config"] = _FromCheckpoint(checkpoint, activation_bits)
-    loaded = models.model_class(config).from_pretrained(folder, config=config, **kwargs | options)
+    try:
+        loaded = models.model_class(config).from_pretrained(folder, config=config, **kwargs | options)
+    except Exception:
+        models.skeleton(config, folder, options["trust_remote_code"])  # Names the config, if that is at fault.
+        raise
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     model.name_or_path = model.config.name_or_path = os.fspath(name_or_folder)
     if model.can_generate():

@@ -1,5 +1,6 @@
 """Builds transformers models without weights, and prepares them to receive packed layers."""
 
+import re
 from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
@@ -10,20 +11,40 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from tcgen_ops.checkpoint import CheckpointError
 from tcgen_ops.checkpoint.dialects import CONFIG_KEYS
-from tcgen_ops.checkpoint.files import CONFIG_NAME
+from tcgen_ops.checkpoint.files import CONFIG_NAME, read_json
 from tcgen_ops.quantize import Matrix
+
+_LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(\w+_)?layers?")
+_MAX_LAYERS = 2048
 
 
 def read_config(
     path: Path, trust_remote_code: bool = False, **overrides: Any
 ) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The model's config, and the `overrides` that are not settings of it."""
+    file = path / CONFIG_NAME if path.is_dir() else path
+    content = read_json(file)
     try:
-        return AutoConfig.from_pretrained(
+        _check_depth(content)
+        config, unused = AutoConfig.from_pretrained(
             path, trust_remote_code=trust_remote_code, return_unused_kwargs=True, **overrides
         )
+        if not isinstance(config.dtype, torch.dtype | None):
+            raise ValueError(f"dtype is {config.dtype!r}")
+        if not isinstance(config.get_text_config(decoder=True), PreTrainedConfig):
+            raise ValueError("its text_config is not a model's config")
     except Exception as error:  # Each config class validates its fields in its own way.
-        raise CheckpointError(f"{path / CONFIG_NAME if path.is_dir() else path}: {error}") from error
+        raise CheckpointError(f"{file}: {error}") from error
+    return config, unused
+
+
+def _check_depth(content: dict[str, Any]) -> None:
+    """transformers would build any number of layers before a tensor is looked at."""
+    for key, value in content.items():
+        if isinstance(value, dict):
+            _check_depth(value)
+        elif _LAYER_COUNT.fullmatch(key) and isinstance(value, int) and value > _MAX_LAYERS:
+            raise ValueError(f"{key} is {value}; the limit is {_MAX_LAYERS}")
 
 
 def forget_quantization(config: PreTrainedConfig) -> None:
@@ -55,6 +76,14 @@ def from_config(
         if issubclass(cls, PreTrainedModel):
             return cls._from_config(config).eval()
         return cls.from_config(config, trust_remote_code=trust_remote_code).eval()
+
+
+def skeleton(config: PreTrainedConfig, folder: Path, trust_remote_code: bool = False) -> PreTrainedModel:
+    """The model of the checkpoint in `folder`, on the meta device."""
+    try:
+        return from_config(config, "meta", trust_remote_code)
+    except Exception as error:  # Model code meets a bad setting wherever it first uses it.
+        raise CheckpointError(f"{folder / CONFIG_NAME}: transformers cannot build this model: {error!r}") from error
 
 
 def hollow(model: PreTrainedModel, matrices: Iterable[Matrix]) -> None:

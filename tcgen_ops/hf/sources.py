@@ -90,6 +90,7 @@ class PackedSource:
         self._refuse_unknown()
         keep_biases_tied(model, names.sources)
         check_dense(names, checkpoint.folder)
+        self._check_dense_dtypes()
         self.bindings: dict[Matrix, Binding] = {}
         self._bind()
         self.bits_per_weight = {m: _bits(self._stored(b.pieces[0]).format) for m, b in self.bindings.items()}
@@ -196,6 +197,14 @@ class PackedSource:
                 raise CheckpointError(
                     f"{checkpoint.where(key)} is not supported, and {layer} would be wrong without it"
                 )
+
+    def _check_dense_dtypes(self) -> None:
+        """transformers would cast integers by value."""
+        files = self._checkpoint.files
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+            for key in self.names.sources.get(name, ()) if parameter.is_floating_point() else ():
+                if key not in self._checkpoint.stored and not files.entries[key].dtype.is_floating_point:
+                    raise CheckpointError(f"{files.where(key)} is {files.entries[key]}, not floating point")
 
     def _check_dense_values(self) -> None:
         for key, parameter in self._model.named_parameters():

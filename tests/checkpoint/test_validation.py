@@ -1,6 +1,7 @@
 """A damaged or unsupported checkpoint is refused by name, by loading and by `check` alike."""
 
 import json
+import math
 import re
 import shutil
 import struct
@@ -83,6 +84,7 @@ def test_a_bad_part_of_a_layer(layer, part, change, cause, folder):
         (lambda t: t.pop("model.norm.weight"), ["model.norm.weight is missing"]),
         (lambda t: t["lm_head.weight"][5].fill_(torch.nan), ["model.safetensors: lm_head.weight holds NaN"]),
         (lambda t: t.update({"model.norm.weight": torch.ones(63)}), ["model.norm.weight is [63]"]),
+        (lambda t: t.update({"model.norm.weight": torch.ones(64).int()}), ["model.norm.weight is int32"]),
         (lambda t: [t.pop(key) for key in list(t) if key.startswith(EXPERT)], ["experts.2.up_proj is missing"]),
         (lambda t: t.update({f"{LAYER}.weight": torch.ones(32, 64)}), [LAYER, "twice"]),
     ],
@@ -111,6 +113,8 @@ def replaced_by(**quantization):
         (lambda c: c.pop("quantization_config"), "no quantization_config"),
         (lambda c: c.update(num_key_value_heads=4), "does not fit the config"),
         (lambda c: c.update(num_hidden_layers=3), "missing"),
+        (lambda c: c.update(num_hidden_layers=10**12), "the limit is 2048"),
+        (lambda c: c.update(hidden_act="unheard_of"), "cannot build this model: KeyError('unheard_of')"),
         (lambda c: c.update(model_type="unheard_of"), "unheard_of"),
         (lambda c: c.update(tcgen_ops={"activation_bits": 5}), "4, 8 or 16"),
         (lambda c: c["quantization_config"].update(config_groups=3), "malformed"),
@@ -221,3 +225,59 @@ def test_a_mutated_config_gives_the_same_logits_or_a_clear_error(sound, tmp_path
         assert "config.json" in str(error)
     else:
         assert logits(model).equal(logits(tcgen_ops.from_pretrained(sound)))
+
+
+ODD_VALUES = [None, 0, -1, 3, 10**12, 1.5, True, "x", [], [1], {}, {"a": None}]
+
+
+def loads_or_is_refused_by_name(folder):
+    """The model, unless it is refused; and `check` agrees."""
+    errors = check(folder).errors
+    try:
+        model = tcgen_ops.from_pretrained(folder)
+    except CheckpointError as error:
+        assert str(folder) in str(error) and errors
+        return None
+    assert not errors
+    return model
+
+
+@settings(max_examples=80)
+@given(st.data())
+def test_a_mutated_header_gives_the_same_logits_or_a_clear_error(sound, tmp_path_factory, data):
+    folder = shutil.copytree(sound, tmp_path_factory.mktemp("mutated") / "model")
+    content = (folder / "model.safetensors").read_bytes()
+    end = 8 + struct.unpack("<Q", content[:8])[0]
+    header = json.loads(content[8:end])
+    key = data.draw(st.sampled_from(sorted(header.keys() - {"__metadata__"})))
+    entry, shape = header[key], header[key]["shape"]
+    match data.draw(st.sampled_from(["dtype", "shape", "field", "name", "byte"])):
+        case "dtype":
+            entry["dtype"] = data.draw(
+                st.sampled_from(["U8", "I8", "BOOL", "F8_E4M3", "F8_E5M2", "F8_E8M0", "I32", "U32"])
+            )
+        case "shape":
+            entry["shape"] = data.draw(st.sampled_from([shape[::-1], [1, *shape], [*shape, 1], [math.prod(shape)]]))
+        case "field":
+            entry[data.draw(st.sampled_from(sorted(entry)))] = data.draw(st.sampled_from(ODD_VALUES))
+        case "name":
+            header[data.draw(st.sampled_from([key[:-1], key + "_2", key.replace("1", "7"), ""]))] = header.pop(key)
+        case "byte":
+            header = None
+    text = bytearray(content[8:end] if header is None else json.dumps(header).encode())
+    if header is None:
+        text[data.draw(st.integers(0, len(text) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + content[end:])
+    if model := loads_or_is_refused_by_name(folder):
+        assert logits(model).equal(logits(tcgen_ops.from_pretrained(sound)))
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_a_mutated_model_config_loads_or_is_refused_by_name(sound, tmp_path_factory, data):
+    def mutate(config):
+        config[data.draw(st.sampled_from(sorted(config)))] = data.draw(st.sampled_from(ODD_VALUES))
+
+    folder = shutil.copytree(sound, tmp_path_factory.mktemp("mutated") / "model")
+    edit_config(folder, mutate)
+    loads_or_is_refused_by_name(folder)

@@ -37,6 +37,21 @@ def test_gradients_match_the_dequantized_models(architecture, targets, settings,
     assert distance(gradients(packed, INPUT_IDS), gradients(reference, INPUT_IDS)) < (1e-4 if device == "cpu" else 2e-2)
 
 
+def test_an_adapter_of_one_percent_moves_the_output_as_on_dense_weights(device):
+    original = tiny_model()
+    packed = tcgen_ops.quantize_model(copy.deepcopy(original), activation_bits=16)
+    moves = []
+    for model in (dequantized(original, packed), packed):
+        before = logits(model.to(device))
+        adapted = with_lora(model.cpu(), init_lora_weights=False).eval().to(device)
+        for layer in (module for module in adapted.modules() if hasattr(module, "base_layer")):
+            layer.scaling["default"] *= (
+                0.01 * layer.weight.norm().item() / layer.get_delta_weight("default").norm().item()
+            )
+        moves.append(logits(adapted) - before)
+    assert moves[0].norm() > 1e-3 * before.norm() and distance(moves[1], moves[0]) < 1e-2
+
+
 def test_trainer_lowers_the_loss_and_the_adapter_saves_and_loads(device, tmp_path):
     tcgen_ops.quantize_model(tiny_model(), activation_bits=16).save_pretrained(tmp_path / "base")
     model = with_lora(peft.prepare_model_for_kbit_training(tcgen_ops.from_pretrained(tmp_path / "base")))
