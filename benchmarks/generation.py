@@ -1,6 +1,6 @@
 """Wall-clock time around `model.generate`, beside bf16 and beside Humming under a static cache and torch.compile.
 
-python -m benchmarks.generation [--model llama-3.1-8b] [--batch 1 16] [--no-peer]
+python -m benchmarks.generation [--model llama-3.1-8b] [--batch 1 16] [--no-peer] [--unfused gemma-2-9b]
 """
 
 import argparse
@@ -112,12 +112,25 @@ def report_agreement(model: Any) -> None:
         return torch.full_like(scores, -torch.inf).scatter(1, ours.sequences[:, ids.shape[1], None], 0.0)
 
     stock = generate(model, 1, 24, 8, logits_processor=[follow], disable_compile=True, **wanted)[0]
-    fused, unfused = torch.cat(ours.logits), torch.cat(stock.logits)
+    fast, slow = torch.cat(ours.logits), torch.cat(stock.logits)
     with torch.no_grad():
-        exact = model.float()(ours.sequences[:, :-1]).logits[0, -len(fused) :]
-    pairs = {"fused to stock": (fused, unfused), "fused to fp32": (fused, exact), "stock to fp32": (unfused, exact)}
+        exact = model.float()(ours.sequences[:, :-1]).logits[0, -len(fast) :]
+    pairs = {"ours to stock": (fast, slow), "ours to fp32": (fast, exact), "stock to fp32": (slow, exact)}
     distances = (f"{name} {((a - b).norm(dim=1) / b.norm(dim=1)).max():.4f}" for name, (a, b) in pairs.items())
-    print(f"largest relative distance of a step's logits: {', '.join(distances)}")
+    print(
+        f"largest relative distance of a step's logits: {', '.join(distances)}; finite: {bool(fast.isfinite().all())}"
+    )
+
+
+def report_unfused(name: str) -> None:
+    """A model that gets graph decoding alone, beside the stock loop on the same FP4 layers."""
+    model = tcgen_ops.optimize(random_model(name, activation_bits=16))
+    report_decoding(name, model, 1, repeats=1)
+    print(f"  {tcgen_ops.last_generation(model)}")
+    *_, first, whole = (generate(model, 1, PROMPT_TOKENS, count, disable_compile=True)[1] for count in (17, 1, 17))
+    print(f"  the stock loop decodes {16 / (whole - first):.0f} tokens/s")
+    report_new_lengths(model)
+    report_agreement(model)
 
 
 def main() -> None:
@@ -125,6 +138,7 @@ def main() -> None:
     parser.add_argument("--model", default="llama-3.1-8b", help="one of tcgen bench's shapes, or a config file")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 16])
     parser.add_argument("--no-peer", action="store_true", help="leave Humming out, which compiles for a minute")
+    parser.add_argument("--unfused", default="gemma-2-9b", help="a shape that has no fused blocks")
     args = parser.parse_args()
     print(f"{args.model} with random weights on {torch.cuda.get_device_name()}, torch {torch.__version__}")
 
@@ -147,6 +161,7 @@ def main() -> None:
     report_new_lengths(model)
     report_memory(model)
     report_agreement(tcgen_ops.optimize(random_model(args.model, activation_bits=16)))
+    report_unfused(args.unfused)
 
 
 if __name__ == "__main__":

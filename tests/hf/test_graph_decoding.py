@@ -3,6 +3,7 @@
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tcgen_ops
 from tcgen_ops.hf.generation import graph_session
@@ -64,6 +65,24 @@ def test_a_call_leaves_nothing_to_the_next(device):
         model.get_input_embeddings().weight[99] = torch.nan
     model.generate(torch.full((1, 20), 99, device=device), max_new_tokens=4)
     assert_logits_agree(model, prompt(model, [2]), 3, "graph")
+
+
+@pytest.mark.parametrize("architecture", ["phi3", "gemma3"])
+def test_a_step_neither_copies_shared_heads_nor_calls_torchs_attention(device, architecture, monkeypatch):
+    class Seen(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert "scaled_dot_product" not in str(func)
+            assert func.is_view or "empty" in str(func) or not any(x.dim() == 5 for x in args if torch.is_tensor(x)), (
+                func
+            )
+            seen.add(func)
+            return func(*args, **kwargs or {})
+
+    seen = set()
+    monkeypatch.setattr(graph_session, "HostWatch", Seen)
+    model = packed(device, architecture, attn_implementation="sdpa")
+    assert_logits_agree(model, prompt(model), 3, "graph")
+    assert torch.ops.aten.index_copy_.default in seen
 
 
 def with_looped_experts(device):

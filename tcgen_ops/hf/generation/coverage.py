@@ -171,6 +171,8 @@ def graph_obstacle(model: Any, ids: Tensor, max_length: int, arguments: dict[str
     config = model.config.get_text_config()
     if not model._can_compile_fullgraph:
         return f"{type(model).__name__} does not declare that it takes a static cache"
+    if any(module._compiled_call_impl for module in model.modules()):
+        return "a module is compiled"
     if config._attn_implementation not in _MASKED_ATTENTION:
         return f"a graph takes eager or sdpa attention, not {config._attn_implementation}"
     if (mask := arguments.get("attention_mask")) is not None and mask.shape != ids.shape:

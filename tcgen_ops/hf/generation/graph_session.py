@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tcgen_ops.hf.generation.capturable import ConstantsOnDevice, HostWatch, NotCapturable
 from tcgen_ops.hf.generation.coverage import cache_name
 from tcgen_ops.hf.generation.static_cache import StaticCache, check_layers
+from tcgen_ops.hf.generation.step_attention import StepAttention
 from tcgen_ops.hf.generation.stepping import UnroundedInputs, lasting, room_for
 from tcgen_ops.ops import graphs
 
@@ -22,10 +22,14 @@ _choosing_attention = threading.RLock()  # torch keeps that choice for the whole
 
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """cuDNN's attention stalls to make a plan for every new length."""
-    backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-    with _choosing_attention, sdpa_kernel(backends):
-        yield
+    """cuDNN's attention stalls to make a plan for every new length. It stays only if the caller left no other."""
+    with _choosing_attention:
+        allowed = torch.backends.cuda.cudnn_sdp_enabled()
+        torch.backends.cuda.enable_cudnn_sdp(allowed and not torch.backends.cuda.mem_efficient_sdp_enabled())
+        try:
+            yield
+        finally:
+            torch.backends.cuda.enable_cudnn_sdp(allowed)
 
 
 class GraphSession:
@@ -126,7 +130,7 @@ class GraphSession:
         arguments = {self._cache_name: self._static, "attention_mask": self._static.mask, "use_cache": True}
         if self._positions is not None:
             arguments["position_ids"] = self._positions
-        with _without_cudnn(), ConstantsOnDevice(), UnroundedInputs():
+        with _without_cudnn(), ConstantsOnDevice(), UnroundedInputs(), StepAttention():
             inputs = model.prepare_inputs_for_generation(self._tokens, next_sequence_length=1, **arguments)
             logits = model(**inputs, return_dict=True).logits[:, -1]
         self._logits.resize_(logits.shape).copy_(logits)
