@@ -47,7 +47,7 @@ Card to_card(const std::vector<int64_t>& facts) {
 
 // One line for each candidate: name, activation bits, scratch bytes, estimated microseconds.
 std::string plans(std::vector<int64_t> facts, std::string format, ScalarType type, int64_t activation_bits,
-                  int64_t m, int64_t n, int64_t k, int64_t experts) {
+                  int64_t m, int64_t n, int64_t k, int64_t experts, bool gated) {
   require(std::min({m, n, k}) > 0 && std::max({m, n, k}) <= kMaxExtent, "sizes must be from 1 to ",
           kMaxExtent);
   const Shape shape{format == "nvfp4" ? Format::kNvfp4 : Format::kMxfp4,
@@ -56,7 +56,8 @@ std::string plans(std::vector<int64_t> facts, std::string format, ScalarType typ
                     int(m),
                     int(n),
                     int(k),
-                    int(experts)};
+                    int(experts),
+                    gated};
   std::ostringstream lines;
   lines.precision(9);
   candidates(to_card(facts), shape, [&](const Plan& plan) {
@@ -76,7 +77,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tcgen_ops, m) {
   m.def("card(int device) -> int[]");
   m.def(
       "plans(int[] card, str format, ScalarType dtype, int activation_bits, int m, int n, int k, int "
-      "experts) -> str");
+      "experts, bool gated) -> str");
   m.def("trust_fp4(int device, bool trusts) -> ()");
   m.def("built_cards() -> str");
   m.def("cpu_instruction_set() -> str");

@@ -17,21 +17,25 @@ void on_device(const Tensor& x, Launch launch) {
   launch(card_of(x.get_device_index()), current_stream(x));
 }
 
-Tensor run_prologue(const Tensor& x, const Prologue& prologue) {
-  Rows rows = to_rows(x, prologue.norm_weight ? 1 : 2);
+Tensor add_rms_norm(Tensor x, std::optional<Tensor> residual, Tensor weight, double epsilon) {
+  const Prologue norm = to_norm(x, residual, weight, epsilon);
+  Rows rows = to_rows(x);
+  Tensor out = empty_like(x, x.sizes().vec(), x.scalar_type());
+  rows.out = out.data_ptr();
+  on_device(x, [&](const Card& card, void* stream) { cuda::run_prologue(card, norm, rows, stream); });
+  return out;
+}
+
+Tensor gate(Tensor x, std::string name) {
+  const Activation activation = to_activation(name);
+  Rows rows = to_rows(x, 2);
   std::vector<int64_t> sizes = x.sizes().vec();
   sizes.back() = rows.width;
   Tensor out = empty_like(x, sizes, x.scalar_type());
   rows.out = out.data_ptr();
-  on_device(x, [&](const Card& card, void* stream) { cuda::run_prologue(card, prologue, rows, stream); });
+  on_device(x, [&](const Card& card, void* stream) { cuda::run_gate(card, activation, rows, stream); });
   return out;
 }
-
-Tensor add_rms_norm(Tensor x, std::optional<Tensor> residual, Tensor weight, double epsilon) {
-  return run_prologue(x, to_norm(x, residual, weight, epsilon));
-}
-
-Tensor gate(Tensor x, std::string activation) { return run_prologue(x, to_gate(x, activation)); }
 
 Heads to_heads(const Tensor& qkv, const Tensor& keys, const Tensor& values, const Tensor& cos,
                const Tensor& sin, const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm,

@@ -36,12 +36,11 @@ inline Prologue to_norm(const Tensor& x, const std::optional<Tensor>& residual, 
           residual ? operand("the residual", *residual, x, x.numel()) : nullptr};
 }
 
-inline Prologue to_gate(const Tensor& x, const std::string& activation) {
-  to_rows(x, 2);
-  if (activation == "silu") return {.gate = Activation::kSilu};
-  if (activation == "gelu") return {.gate = Activation::kGelu};
-  require(activation == "gelu_tanh", "the activation must be silu, gelu or gelu_tanh, got ", activation);
-  return {.gate = Activation::kGeluTanh};
+inline Activation to_activation(const std::string& name) {
+  if (name == "silu") return kSilu;
+  if (name == "gelu") return kGelu;
+  require(name == "gelu_tanh", "the activation must be silu, gelu or gelu_tanh, got ", name);
+  return kGeluTanh;
 }
 
 }  // namespace tcgen::bindings

@@ -14,6 +14,7 @@ struct Call {
   std::string plan;  // empty to let the cost model choose
   Prologue prologue;
   std::optional<Tensor> total;  // if given, the result is added to it
+  Activation gate = kNoActivation;
 };
 
 // `x` as rows that a kernel can read, copied only if it has to be. Fills in where they are.
@@ -47,7 +48,8 @@ void run_on_gpu(const Call& call, Problem problem) {
                     problem.m,
                     int(call.n),
                     int(call.k),
-                    call.offsets ? problem.experts : 0};
+                    call.offsets ? problem.experts : 0,
+                    bool(call.gate)};
   std::optional<Plan> plan;
   if (call.plan.empty()) {
     plan = choose(card, shape);
@@ -82,18 +84,18 @@ Tensor run(Call call) {
   const Tensor& x = call.x;
   const ScalarType type = x.scalar_type();
   std::vector<int64_t> sizes = x.sizes().vec();
-  const int64_t width = call.prologue.gate == Activation::kNone ? call.k : 2 * call.k;
-  require(!sizes.empty() && sizes.back() == width, "the layer takes ", width,
+  require(!sizes.empty() && sizes.back() == call.k, "the layer takes ", call.k,
           " input features, but the input's last dimension is ", sizes.empty() ? 0 : sizes.back());
   require(call.k > 0, "the kernels need at least one input feature");
   require(same_device(x, call.tiles), "the input and the layer's weights are on different devices");
-  const int64_t m = x.numel() / width, experts = call.offsets ? call.offsets->numel() - 1 : 0;
+  const int64_t m = x.numel() / call.k, experts = call.offsets ? call.offsets->numel() - 1 : 0;
   require(m <= kMaxExtent, "the input has ", m, " rows; the limit is ", kMaxExtent);
 
   Problem problem{.weights = to_weights(call.tiles, call.rows, call.n, call.k, experts),
                   .dtype = to_dtype(type),
                   .m = int(m),
-                  .k = int(call.k)};
+                  .k = int(call.k),
+                  .gate = call.gate};
   if (call.offsets) {
     require(experts > 0 && call.offsets->scalar_type() == ScalarType::Int && call.offsets->is_contiguous() &&
                 same_device(x, *call.offsets),
@@ -109,7 +111,9 @@ Tensor run(Call call) {
     call.bias = as_contiguous(*call.bias);
     problem.bias = call.bias->data_ptr();
   }
-  sizes.back() = call.n;
+  require(!call.gate || call.n % (2 * kGroupRows) == 0, "a gate takes a multiple of 64 results, got ",
+          call.n);
+  sizes.back() = problem.outputs();
   if (call.total) {
     require(call.n % 8 == 0, "a result that is added must have a multiple of 8 outputs, got ", call.n);
     operand("the total", *call.total, x, m * call.n);
@@ -143,24 +147,23 @@ Tensor linear(Tensor x, Tensor tiles, Tensor rows, std::optional<Tensor> bias, i
 
 [[maybe_unused]] Tensor norm_linear(Tensor x, Tensor tiles, Tensor rows, std::optional<Tensor> bias,
                                     int64_t n, int64_t k, int64_t activation_bits,
-                                    std::optional<Tensor> residual, Tensor weight, double epsilon) {
-  return run({x, tiles, rows, bias, {}, n, k, activation_bits, {}, to_norm(x, residual, weight, epsilon)});
+                                    std::optional<Tensor> residual, Tensor weight, double epsilon,
+                                    std::string activation) {
+  const Activation gate = activation.empty() ? kNoActivation : to_activation(activation);
+  return run(
+      {x, tiles, rows, bias, {}, n, k, activation_bits, {}, to_norm(x, residual, weight, epsilon), {}, gate});
+}
+
+[[maybe_unused]] Tensor gated_linear(Tensor x, Tensor tiles, Tensor rows, std::optional<Tensor> bias,
+                                     int64_t n, int64_t k, int64_t activation_bits,
+                                     std::optional<Tensor> offsets, std::string activation,
+                                     std::string plan) {
+  return run({x, tiles, rows, bias, offsets, n, k, activation_bits, plan, {}, {}, to_activation(activation)});
 }
 
 [[maybe_unused]] void add_linear(Tensor x, Tensor tiles, Tensor rows, std::optional<Tensor> bias, int64_t n,
-                                 int64_t k, int64_t activation_bits, Tensor total, std::string activation,
-                                 std::string plan) {
-  run({x,
-       tiles,
-       rows,
-       bias,
-       {},
-       n,
-       k,
-       activation_bits,
-       plan,
-       activation.empty() ? Prologue{} : to_gate(x, activation),
-       total});
+                                 int64_t k, int64_t activation_bits, Tensor total, std::string plan) {
+  run({x, tiles, rows, bias, {}, n, k, activation_bits, plan, {}, total});
 }
 
 }  // namespace
@@ -175,9 +178,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tcgen_ops, m) {
   m.def("grouped_linear" TCGEN_OPERANDS "Tensor offsets, " TCGEN_SIZES "int activation_bits) -> Tensor");
   m.def("run_plan" TCGEN_OPERANDS "Tensor? offsets, " TCGEN_SIZES "str plan) -> Tensor");
   m.def("norm_linear" TCGEN_OPERANDS TCGEN_SIZES
-        "int activation_bits, Tensor(r!)? residual, Tensor weight, float epsilon) -> Tensor");
-  m.def("add_linear" TCGEN_OPERANDS TCGEN_SIZES
-        "int activation_bits, Tensor(t!) total, str activation, str plan) -> ()");
+        "int activation_bits, Tensor(r!)? residual, Tensor weight, float epsilon, str activation) -> Tensor");
+  m.def("gated_linear" TCGEN_OPERANDS TCGEN_SIZES
+        "int activation_bits, Tensor? offsets, str activation, str plan) -> Tensor");
+  m.def("add_linear" TCGEN_OPERANDS TCGEN_SIZES "int activation_bits, Tensor(t!) total, str plan) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(tcgen_ops, CPU, m) {
@@ -192,6 +196,7 @@ STABLE_TORCH_LIBRARY_IMPL(tcgen_ops, CUDA, m) {
   m.impl("grouped_linear", TORCH_BOX(&grouped_linear));
   m.impl("run_plan", TORCH_BOX(&run_plan));
   m.impl("norm_linear", TORCH_BOX(&norm_linear));
+  m.impl("gated_linear", TORCH_BOX(&gated_linear));
   m.impl("add_linear", TORCH_BOX(&add_linear));
 }
 #endif

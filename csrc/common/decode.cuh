@@ -140,12 +140,12 @@ class Decoder16 {
   // For an input that the tensor cores read themselves, k must keep its true order. ldmatrix gives a lane
   // word lane % 4 of a chunk of both rows: half a block, of which half belongs to lane ^ 2. After this trade
   // each word holds the lane's own share of both blocks of the chunk.
-  static __device__ __forceinline__ uint2 trade(uint32_t low, uint32_t high, const uint32_t (&selectors)[3]) {
+  static __device__ __forceinline__ uint2 trade(uint32_t low, uint32_t high, const uint32_t* selectors) {
     const uint32_t received = __shfl_xor_sync(~0u, ptx::prmt(low, high, selectors[0]), 2);
     return {ptx::prmt(low, received, selectors[1]), ptx::prmt(high, received, selectors[2])};
   }
 
-  static __device__ __forceinline__ void trade_selectors(uint32_t (&selectors)[3]) {
+  static __device__ __forceinline__ void trade_selectors(uint32_t* selectors) {
     const bool upper = threadIdx.x & 2;
     selectors[0] = upper ? 0x6420 : 0x7531, selectors[1] = upper ? 0x3514 : 0x5240,
     selectors[2] = upper ? 0x3716 : 0x7260;
@@ -246,7 +246,9 @@ class Decoder8 {
 
   // The low or high four nibbles of `word`.
   static __device__ __forceinline__ uint32_t look_up(uint32_t word, int half, uint2 table) {
-    const uint32_t magnitudes = ptx::prmt(table.x, table.y, (word & 0x77777777) >> 16 * half);
+    const uint32_t unsigned_codes = word & 0x77777777;
+    const uint32_t magnitudes =
+        ptx::prmt(table.x, table.y, half ? ptx::high_half(unsigned_codes) : unsigned_codes);
     const uint32_t signs = ptx::prmt(word << 4, word, half ? 0x7362 : 0x5140);
     return ptx::lop3_select(0x80808080, signs, magnitudes);
   }

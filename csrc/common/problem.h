@@ -21,6 +21,8 @@ struct Weights {
   TCGEN_SHARED_FN int groups() const { return ceil_div(n, kGroupRows); }
 };
 
+enum Activation : uint8_t { kNoActivation, kSilu, kGelu, kGeluTanh };
+
 // out[m, n] = x[m, k] * weights^T + bias. `x`, `bias` and `out` share `dtype`; `out` is contiguous.
 // On a GPU `x` and its rows are 16-byte aligned and k is a multiple of 8.
 struct Problem {
@@ -38,6 +40,10 @@ struct Problem {
   int experts = 1;
   // The rounded result is added to `out`, as to a residual. For a GPU, no experts and n a multiple of 8.
   bool accumulate = false;
+  // If set, `out` is gate(first half) * second half of the rounded result. For a GPU and n a multiple of 64.
+  Activation gate = kNoActivation;
+
+  TCGEN_SHARED_FN int outputs() const { return gate ? weights.n / 2 : weights.n; }
 };
 
 }  // namespace tcgen

@@ -37,7 +37,7 @@ class Reducer {
     const int ctas = kCluster ? team.ctas : 1;
     parts_ = team.ways * ctas;
     own_units_ = kCluster ? divide_small(used - team.cta + ctas - 1, ctas) : used;
-    const int slots = kCluster ? divide_small(kUnits + ctas - 1, ctas) : kUnits;
+    const int slots = kCluster ? divide_small(used + ctas - 1, ctas) : used;
     inbox += team.index * slots * parts_ * kUnitBytes + threadIdx.x % 32 * 16;
     send_ = inbox + (team.cta * team.ways + team.way) * kUnitBytes;
     receive_ = inbox + team.way * parts_ * kUnitBytes;

@@ -7,6 +7,7 @@
 
 #include "common/schedule.h"
 #include "dispatch/plan.h"
+#include "gemm/sizes.h"
 
 namespace tcgen {
 
@@ -24,8 +25,10 @@ struct Load {
 
   Load(const Card& card, const Shape& shape) : experts(1), rows_each(shape.m) {
     constexpr float kMemoryEfficiency = 0.93f;
-    constexpr float kRoundingLaunchUs = 2.31;
-    constexpr float kRoundingBytes = 3.0f;
+    constexpr float kRoundingLaunchUs = 0.906;
+    constexpr float kSerialLaunchUs = 2.3f;    // where kernels cannot overlap
+    constexpr float kRoundingWavesUs = 0.958;  // more, if the rows are too many to start early
+    constexpr float kRoundingBytes = 2.66;
     if (shape.experts > 1) {
       experts = shape.experts * (1 - std::pow(1 - 1.0f / shape.experts, shape.m));
       const float mean = shape.m / experts;
@@ -35,7 +38,9 @@ struct Load {
     const float weights =
         experts * ceil_div(shape.n, kGroupRows) * shape.k_tiles() * tile_bytes(shape.format);
     memory_us = (weights + 2.0f * shape.m * (shape.n + shape.k)) / bytes_per_us;
-    rounding_us = kRoundingLaunchUs + kRoundingBytes * shape.m * shape.k / bytes_per_us;
+    rounding_us = (card.code_sm >= 90 ? kRoundingLaunchUs : kSerialLaunchUs) +
+                  kRoundingWavesUs * (shape.m > kEarlyRowsPerSm * card.sms) +
+                  kRoundingBytes * shape.m * shape.k / bytes_per_us;
   }
 
   float token_tiles(int tokens) const { return experts * ceil_ratio(rows_each, tokens); }

@@ -26,6 +26,7 @@ float stream_microseconds(const Card& card, const Shape& shape, const Load& load
   constexpr float kRingLatencyClocks = 4270;
   constexpr float kOddRound = 0.481;
   constexpr float kPairedUs = 1.43;
+  constexpr float kWideSlowdown = 0.179;
   constexpr float kIssueClocks = 221;
   constexpr float kIssueClocksPerCopy = 92.5;
   const int groups = plan.rows / kGroupRows, blocks = plan.tokens / 8,
@@ -45,65 +46,80 @@ float stream_microseconds(const Card& card, const Shape& shape, const Load& load
   const float cta_us = overlapped(overlapped(multiplying, issuing), loading) / card.clock_mhz + kGapUs +
                        kFinishUsPerBlock * blocks + kSplitUs * std::log2(plan.split_k);
   const float busy_us = (per_sm + kOddRound * (per_sm > 2)) / resident * cta_us + kPairedUs * (per_sm >= 2);
+  const float memory_us = load.memory_us * (1 + kWideSlowdown * std::max(blocks - 2, 0));
   // The ring decouples the two, so they overlap better than elsewhere.
-  return std::sqrt(overlapped(double(busy_us) * busy_us, double(load.memory_us) * load.memory_us));
+  return std::sqrt(overlapped(double(busy_us) * busy_us, double(memory_us) * memory_us));
 }
 
 float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan,
                          bool persistent, bool sharing) {
-  constexpr float kStartUs = 0.372;
-  constexpr float kSharingGainUs = 0.312;
-  constexpr float kClocksPerToken = 0.922;
-  constexpr float kDecode16Clocks = 166;
-  constexpr float kDecode8Clocks = 236;
-  constexpr float kLone16Clocks = 269;
-  constexpr float kLone8Clocks = 306;
-  constexpr float kIdleSmGain = 0.2;
-  constexpr float kInflowBytesPerClock = 127;
-  constexpr float kMulticastGain = 0.08f;
-  constexpr float kMulticastUs = 0.823;
-  constexpr float kStageLatencyClocks = 1390;
-  constexpr float kStoreClocks = 1800;
-  constexpr float kStoreClocksPerToken = 8.56;
-  constexpr float kInboxClocks = 1110;
-  constexpr float kInboxClocksPerToken = 12.6;
-  constexpr float kRemoteClocksPerToken = 16.8;
-  constexpr float kRestartClocks = 2910;
-  constexpr float kClocksPerPart = 587;
-  constexpr float kClocksPerLine = 1.18;
-  constexpr float kAddPartsUs = 1.17;
-  constexpr float kAddUsPerPart = 0.136;
-  constexpr float kAddUsPerMegabyte = 0.385;
+  constexpr float kStartUs = 0.302;
+  constexpr float kSharingGainUs = 0.481;
+  constexpr float kSharingSlowdown = 0.0274;
+  constexpr float kLargeClusterUs = 0.119;
+  constexpr float kWaitingShare = 0.115;
+  constexpr float kLoneLastWave = 0.427;
+  constexpr float kTensorClocksPerToken = 1.81;
+  constexpr float kClocksPerToken = 0.569;
+  constexpr float kLoneClocksPerToken = 0.305;
+  constexpr float kDecode16Clocks = 180;
+  constexpr float kDecode8Clocks = 250;
+  constexpr float kLone16Clocks = 333;
+  constexpr float kLone8Clocks = 435;
+  constexpr float kIdleSmGain = 0.1;
+  constexpr float kInflowBytesPerClock = 99.4;
+  constexpr float kMulticastGain = 0.643;
+  constexpr float kMulticastUs = 2.25;
+  constexpr float kStageLatencyClocks = 1880;
+  constexpr float kStoreClocks = 1500;
+  constexpr float kStoreClocksPerToken = 9.3;
+  constexpr float kInboxClocks = 2120;
+  constexpr float kInboxClocksPerToken = 7.46;
+  constexpr float kRemoteClocksPerToken = 22;
+  constexpr float kRestartClocks = 5530;
+  constexpr float kClocksPerPart = 355;
+  constexpr float kClocksPerLine = 0.461;
+  constexpr float kAddPartsUs = 2.08;
+  constexpr float kAddUsPerPart = 0.175;
+  constexpr float kAddUsPerMegabyte = 0.477;
   const bool fp8 = plan.kernel == Kernel::kWgmmaFp8;
   const int cluster = plan.split_k * plan.multicast, slots = card.cluster_sms[cluster - 1] / cluster;
   const float tiles = ceil_div(shape.n, plan.rows * plan.multicast) * load.token_tiles(plan.tokens);
   // With parts, the whole waves come first and the last `cut` tiles follow in pieces.
   const float cut = plan.k_parts > 1 ? std::fmod(tiles, slots) : 0,
               piece_waves = ceil_ratio(cut * plan.k_parts, slots);
-  const float waves = ceil_ratio(tiles - cut, slots) +
+  // In large clusters, CTAs that can share an SM do so even while others are idle.
+  const float waves = std::max(ceil_ratio(tiles - cut, slots), 2.0f * (sharing && cluster > 2)) +
                       piece_waves * ceil_div(shape.k_tiles(), plan.k_parts) / shape.k_tiles();
   const float resident = sharing ? std::min(waves, 2.0f) : 1;
   const float tokens = plan.tokens, warpgroups = plan.rows / 64 * plan.ways * resident;
 
-  // The card runs at its power limit, where decoding adds to the tensor cores' time and idle SMs give some
-  // back.
+  // A wgmma takes about half of the register ports while it runs, so that part of it adds to the decoding.
+  // Near the tensor cores' limit the clock falls, and idle SMs give some of that back.
   const float idle = 1 - tiles * cluster / (waves * card.sms);
-  const float decode = fp8 ? kDecode8Clocks : kDecode16Clocks;
-  const float working = warpgroups * (kClocksPerToken * tokens + decode) * (1 - kIdleSmGain * idle);
-  const float waiting = fp8 ? kLone8Clocks : kLone16Clocks;
+  const float tensor = warpgroups * kTensorClocksPerToken * tokens * (1 - kIdleSmGain * std::max(idle, 0.0f));
+  const float issuing = warpgroups * (kClocksPerToken * tokens + (fp8 ? kDecode8Clocks : kDecode16Clocks));
+  const float working = std::sqrt(overlapped(tensor * tensor, issuing * issuing));
+  const float waiting = (fp8 ? kLone8Clocks : kLone16Clocks) + kLoneClocksPerToken * tokens;
   const float bytes = std::min<float>(tokens, shape.m) * 128 * (1 - kMulticastGain * (plan.multicast - 1)) +
                       weight_stage_bytes(shape.format, plan.rows) / (fp8 ? 1 : 2);
-  const float loading = plan.ways * std::max(resident * bytes / kInflowBytesPerClock,
-                                             kStageLatencyClocks / (plan.stages - plan.ways));
+  const float loading =
+      plan.ways *
+      std::max(resident * bytes / kInflowBytesPerClock,
+               kStageLatencyClocks /
+                   (plan.stages * (fp8 ? 1 : 2) / wgmma_stages_per_tile(fp8, plan.tokens) - plan.ways));
   const int batches = ceil_div(ceil_div(shape.k_tiles(), plan.split_k), plan.ways) * (fp8 ? 1 : 2);
-  const float loop = batches * (overlapped(overlapped(working, waiting), loading) +
-                                kClocksPerLine * plan.ways * resident * bytes / 128);
+  const float loop = batches * (1 + kSharingSlowdown * sharing) *
+                     (overlapped(overlapped(working + kWaitingShare * waiting, waiting), loading) +
+                      kClocksPerLine * plan.ways * resident * bytes / 128);
 
   const float width = tokens * warpgroups, remote = 1 - 1.0f / plan.split_k;
   const float finish = persistent ? kStoreClocks + kStoreClocksPerToken * width
                                   : kInboxClocks + kClocksPerPart * plan.ways * plan.split_k +
                                         kInboxClocksPerToken * width + remote * kRemoteClocksPerToken * width;
-  const float rounds = waves / resident, restarts = persistent ? 0 : rounds - 1;
+  const bool ends_alone = sharing && waves > 2 && std::fmod(waves, 2) > 0;
+  const float rounds = (waves + kLoneLastWave * ends_alone) / resident,
+              restarts = persistent ? 0 : rounds - 1;
   const float finishes = cut > 0 ? (tiles - cut) / slots + piece_waves : rounds;
   const float busy_us =
       (rounds * loop + (finishes - 1) * finish + restarts * kRestartClocks) / card.clock_mhz;
@@ -112,8 +128,10 @@ float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load,
                     kAddUsPerMegabyte * 1e-6f *
                         parts_bytes(cut, plan.k_parts, plan.rows, std::min(plan.tokens, shape.m))
               : 0;
-  return kStartUs - sharing * kSharingGainUs + kMulticastUs * (plan.multicast - 1) + fp8 * load.rounding_us +
-         std::max(busy_us, load.memory_us) + finish / card.clock_mhz + adding_us;
+  const float starting_us = kStartUs - sharing * kSharingGainUs + kLargeClusterUs * (cluster > 2) +
+                            kMulticastUs * (plan.multicast - 1) + fp8 * load.rounding_us;
+  return starting_us + std::sqrt(overlapped(busy_us * busy_us, load.memory_us * load.memory_us)) +
+         finish / card.clock_mhz + adding_us;
 }
 
 }  // namespace
@@ -150,12 +168,11 @@ void offer_stream(const Card& card, const Shape& shape, const Offer& offer) {
 
 void offer_wgmma(const Card& card, const Shape& shape, bool fp8, const Offer& offer) {
   const Load load(card, shape);
-  const int batches_per_tile = fp8 ? 1 : 2;
   // An E4M3 GEMM starts beside the rounding kernel, so it leaves that some room.
   const int smem_limit = card.smem_bytes - (fp8 ? 4608 : 0);
   const auto offer_stages = [&](Plan plan, bool sharing) {
     const bool persistent = wgmma_is_persistent(plan.ways * plan.split_k, shape.n);
-    const int unit = plan.ways > 1 ? plan.ways * batches_per_tile : 1;
+    const int unit = plan.ways > 1 ? plan.ways * wgmma_stages_per_tile(fp8, plan.tokens) : 1;
     plan.stages =
         fit_stages(unit, kMaxStages, sharing ? half_of_smem(card.smem_bytes) : smem_limit, [&](int stages) {
           return WgmmaSmem(shape.format, fp8, plan.rows, plan.tokens, plan.ways, plan.split_k, stages,
@@ -168,7 +185,11 @@ void offer_wgmma(const Card& card, const Shape& shape, bool fp8, const Offer& of
     offer(plan);
   };
 
-  for (int tokens = 64; tokens <= 256 && (tokens == 64 || tokens - 32 < load.rows_each); tokens += 32) {
+  for (int tokens = kWgmmaMinTokens; tokens <= kWgmmaMaxTokens; tokens += kWgmmaTokenStep) {
+    // A wider tile is of use only if fewer of them will do.
+    const int narrower = tokens - kWgmmaTokenStep;
+    if (narrower >= kWgmmaMinTokens && load.token_tiles(tokens) == load.token_tiles(narrower)) continue;
+    if (narrower >= std::max<float>(load.rows_each, kWgmmaMinTokens)) break;
     const int most = wgmma_max_warpgroups(fp8, tokens);
     for (int rows = 64; rows <= 64 * most; rows += 64) {
       const float tiles = ceil_div(shape.n, rows) * load.token_tiles(tokens);
@@ -186,7 +207,7 @@ void offer_wgmma(const Card& card, const Shape& shape, bool fp8, const Offer& of
                       .k_parts = parts},
                      false);
       }
-      for (int ways = 1; ways <= 3 && rows / 64 * ways <= most; ++ways) {
+      for (int ways = 1; ways <= 4 && rows / 64 * ways <= most; ++ways) {
         for (int split = 1; split <= kMaxCluster && split * ways <= shape.k_tiles(); ++split) {
           if (split > 1 && tiles * split > 4 * card.sms) break;
           for (int multicast = 1; multicast <= (split == 1 && ways == 1 && tokens >= 128 ? 2 : 1);
@@ -200,7 +221,7 @@ void offer_wgmma(const Card& card, const Shape& shape, bool fp8, const Offer& of
                             .scratch_bytes = input_bytes,
                             .ways = ways};
             offer_stages(plan, false);
-            if (!fp8 && tokens == kWgmmaSharingTokens && rows * ways <= 128) offer_stages(plan, true);
+            if (!fp8 && tokens <= kWgmmaSharingTokens && rows * ways <= 128) offer_stages(plan, true);
           }
         }
       }

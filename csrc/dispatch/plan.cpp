@@ -15,7 +15,29 @@ std::string Plan::name() const {
   return text;
 }
 
-void candidates(const Card& card, const Shape& shape, const Offer& offer) {
+namespace {
+
+// Whether both operands of a gate reach one warp, or one staging buffer.
+bool can_gate(const Plan& plan) {
+  switch (plan.kernel) {
+    case Kernel::kSkinny:
+      return plan.rows == kGroupRows;
+    case Kernel::kWgmma:
+    case Kernel::kWgmmaFp8:
+      return plan.ways * plan.split_k == 1;
+    case Kernel::kMmaFp4:
+      return plan.tokens >= 128;
+    default:
+      return plan.rows % (2 * kGroupRows) == 0;
+  }
+}
+
+}  // namespace
+
+void candidates(const Card& card, const Shape& shape, const Offer& any) {
+  const Offer offer = !shape.gated ? any : [&](const Plan& plan) {
+    if (can_gate(plan)) any(plan);
+  };
   if (shape.dtype == Dtype::kFp32 || (shape.dtype == Dtype::kBf16 && card.code_sm < 80)) return;
   // Decoding is bound by reading the weights, so rounding its input would cost accuracy and a launch for
   // nothing.

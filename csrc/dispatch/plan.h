@@ -34,6 +34,7 @@ struct Shape {
   int activation_bits;  // the floor
   int m, n, k;
   int experts = 0;  // 0 unless the problem is grouped
+  bool gated = false;
 
   int k_tiles() const { return ceil_div(k, kTileK); }
   bool operator==(const Shape&) const = default;

@@ -6,16 +6,13 @@
 
 namespace tcgen {
 
-enum class Activation { kNone, kSilu, kGelu, kGeluTanh };
-
-// What turns the rows that a caller has into a GEMM's input: RMSNorm, or a gate.
+// What turns the rows that a caller has into a GEMM's input: RMSNorm.
 struct Prologue {
   const void* norm_weight = nullptr;
   float epsilon = 0;
-  void* residual = nullptr;             // if given, a row is added to it, in place, and the sum is normalised
-  Activation gate = Activation::kNone;  // rows are twice as long: gate(first half) * second half
+  void* residual = nullptr;  // if given, a row is added to it, in place, and the sum is normalised
 
-  explicit operator bool() const { return norm_weight || gate != Activation::kNone; }
+  explicit operator bool() const { return norm_weight; }
 };
 
 // The longest row that one CTA holds in registers, as it must to normalise it or to round it to 8 bits.
@@ -72,6 +69,9 @@ inline constexpr int kMaxRoutedTokens = 64, kMaxRoutedExperts = 256, kMaxTopK = 
 namespace cuda {
 
 void run_prologue(const Card& card, const Prologue& prologue, const Rows& rows, void* stream);
+
+// The input's rows are twice as long as the output's: activation(first half) * second half.
+void run_gate(const Card& card, Activation activation, const Rows& rows, void* stream);
 
 // Rotates the queries of a prompt in place, and writes its keys and values to the start of the cache.
 void run_rotary(const Card& card, const Heads& heads, int tokens, void* stream);

@@ -1,7 +1,5 @@
-// RMSNorm with the residual add, and the gated activation: alone, or rounded to E4M3 for the GEMM that
-// follows.
-//
-// A CTA holds one row in registers, except for a gate that is not rounded, which needs nothing of its row.
+// RMSNorm with the residual add, alone or rounded to E4M3 for the GEMM that follows; a CTA holds one row in
+// registers. And the gated activation, for layers that cannot run as one GEMM with it in the epilogue.
 #include "fused/common.cuh"
 #include "gemm/kernels.h"
 #include "quantize/fp8_input.cuh"
@@ -74,20 +72,6 @@ __device__ __forceinline__ void normalize_row(Held& held, const Prologue& prolog
   });
 }
 
-template <Activation kGate>
-__device__ __forceinline__ float activate(float x) {
-  if constexpr (kGate == Activation::kGelu) return 0.5f * x * (1 + erff(x * 0.70710678f));
-  // (1 + tanh(u)) / 2 is the sigmoid of 2 u.
-  const float logit = kGate == Activation::kSilu ? x : 1.59576912f * fmaf(0.044715f * x * x, x, x);
-  return __fdividef(x, 1 + __expf(-logit));
-}
-
-template <Dtype kDtype, Activation kGate>
-__device__ __forceinline__ uint32_t gate_pair(uint32_t gate, uint32_t up) {
-  const float2 x = widen_pair<kDtype>(gate);
-  return multiply_pairs<kDtype>(narrow_pair(activate<kGate>(x.x), activate<kGate>(x.y), kDtype), up);
-}
-
 template <Dtype kDtype>
 __global__ void __launch_bounds__(kMaxRowThreads)
     norm_kernel(const bool early, const Prologue prologue, const Rows rows) {
@@ -97,8 +81,9 @@ __global__ void __launch_bounds__(kMaxRowThreads)
   store_row(held, rows.out, row_start(rows), rows.width);
 }
 
-template <Dtype kDtype, Activation kGate>
-__global__ void __launch_bounds__(kGateThreads) gate_kernel(const bool early, const Rows rows) {
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kGateThreads)
+    gate_kernel(const bool early, const Activation activation, const Rows rows) {
   enter_chain(early);
   const int column = 8 * (blockIdx.y * kGateThreads + threadIdx.x);
   const auto* x = static_cast<const uint16_t*>(rows.x) + 2 * row_start(rows) + column;
@@ -106,28 +91,17 @@ __global__ void __launch_bounds__(kGateThreads) gate_kernel(const bool early, co
   ptx::griddepcontrol_wait();
   if (column >= rows.width) return;
   const uint4 gate = ptx::ld_global_streaming_v4(x), up = ptx::ld_global_streaming_v4(x + rows.width);
-  *reinterpret_cast<uint4*>(out) = {
-      gate_pair<kDtype, kGate>(gate.x, up.x), gate_pair<kDtype, kGate>(gate.y, up.y),
-      gate_pair<kDtype, kGate>(gate.z, up.z), gate_pair<kDtype, kGate>(gate.w, up.w)};
+  *reinterpret_cast<uint4*>(out) = gated(activation, gate, up, kDtype);
 }
 
-// With no gate, it normalises.
-template <Dtype kDtype, Activation kGate>
+template <Dtype kDtype, bool kNamesBarriers>
 __global__ void __launch_bounds__(kMaxRowThreads)
-    rounding_kernel(const Prologue prologue, const Rows rows, const int pieces, float* scales) {
+    rounding_kernel(const bool early, const Prologue prologue, const Rows rows, const int pieces,
+                    float* scales) {
 #if __CUDA_ARCH__ >= 890
-  enter_chain(false);
+  begin_rounding<kNamesBarriers>(early);
   Held held;
-  if constexpr (kGate == Activation::kNone) {
-    normalize_row<kDtype>(held, prologue, rows);
-  } else {
-    Held up;
-    load_row(held, rows.x, 2 * row_start(rows), rows.width);
-    load_row(up, rows.x, 2 * row_start(rows) + rows.width, rows.width);
-    for_each_pair(rows.width, [&](int i, int j) {
-      held[i].pairs[j] = gate_pair<kDtype, kGate>(held[i].pairs[j], up[i].pairs[j]);
-    });
-  }
+  normalize_row<kDtype>(held, prologue, rows);
   const auto for_each_piece = [&](auto use) {
 #pragma unroll
     for (int i = 0; i < kHeldPieces; ++i) use(piece_index(i), held[i]);
@@ -140,18 +114,19 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 }  // namespace
 
 void run_prologue(const Card& card, const Prologue& prologue, const Rows& rows, void* stream) {
+  // Few rows are bound by latency, and then a thread's instructions count.
+  const int threads = row_threads(ceil_div(rows.width, 16), rows.count <= card.sms ? 1 : kHeldPieces);
   select_dtype(rows.dtype, [&](auto dtype) {
-    if (prologue.norm_weight) {
-      // Few rows are bound by latency, and then a thread's instructions count.
-      const int threads = row_threads(ceil_div(rows.width, 16), rows.count <= card.sms ? 1 : kHeldPieces);
-      return launch_chained<norm_kernel<dtype()>>(
-          card, {.grid = dim3(rows.count), .threads = threads, .stream = stream}, rows.x, prologue, rows);
-    }
-    const dim3 grid(rows.count, ceil_div(rows.width, 8 * kGateThreads));
-    select<Activation::kSilu, Activation::kGelu, Activation::kGeluTanh>(prologue.gate, [&](auto gate) {
-      launch_chained<gate_kernel<dtype(), gate()>>(
-          card, {.grid = grid, .threads = kGateThreads, .stream = stream}, rows.x, rows);
-    });
+    launch_chained<norm_kernel<dtype()>>(
+        card, {.grid = dim3(rows.count), .threads = threads, .stream = stream}, rows.x, prologue, rows);
+  });
+}
+
+void run_gate(const Card& card, Activation activation, const Rows& rows, void* stream) {
+  const dim3 grid(rows.count, ceil_div(rows.width, 8 * kGateThreads));
+  select_dtype(rows.dtype, [&](auto dtype) {
+    launch_chained<gate_kernel<dtype()>>(card, {.grid = grid, .threads = kGateThreads, .stream = stream},
+                                         rows.x, activation, rows);
   });
 }
 
@@ -159,16 +134,11 @@ void round_prologue(const Call& call, uint8_t* rounded, float* scales) {
   const Problem& problem = call.problem;
   const int pieces = problem.weights.k_tiles * (kTileK / 16);
   const Rows rows{problem.x, rounded, problem.dtype, problem.m, problem.k};
-  const Launch how{.grid = dim3(rows.count),
-                   .threads = row_threads(pieces),
-                   .overlap = call.overlap(),
-                   .stream = call.stream};
   select_dtype(rows.dtype, [&](auto dtype) {
-    select<Activation::kNone, Activation::kSilu, Activation::kGelu, Activation::kGeluTanh>(
-        call.prologue->gate, [&](auto gate) {
-          raise_smem_limit<rounding_kernel<dtype(), gate()>>();
-          launch<rounding_kernel<dtype(), gate()>>(how, *call.prologue, rows, pieces, scales);
-        });
+    plan_rounding(call, [&](auto names_barriers, const Launch& how, bool early) {
+      raise_smem_limit<rounding_kernel<dtype(), names_barriers()>>();
+      launch<rounding_kernel<dtype(), names_barriers()>>(how, early, *call.prologue, rows, pieces, scales);
+    });
   });
 }
 

@@ -75,7 +75,9 @@ __device__ __forceinline__ void prefetch_weights(const Fp4Problem& p) {
   const int groups = p.tiling.rows / kCtas / kGroupRows, lane = threadIdx.x % 32;
   const int first = job.k_steps.begin * kStepKTiles, bytes = tile_bytes(p.weights.format);
   const int count = min(min(kTiles, job.k_steps.size() * kStepKTiles), p.weights.k_tiles - first);
-  const int group = job.first_row / kGroupRows + blockIdx.x % kCtas * groups + lane;
+  const int group =
+      stored_row<kGroupRows>(p, job.first_row + (blockIdx.x % kCtas * groups + lane) * kGroupRows) /
+      kGroupRows;
   if (lane < groups)
     ptx::prefetch_l2(group_tiles(p.weights, 0, group, bytes) + int64_t(first) * bytes, count * bytes);
 }
@@ -131,25 +133,5 @@ class PartialSums {
 struct ScaledInHardware {
   static __device__ float factor(RowInfo info) { return info.multiplier(); }
 };
-
-// Eight neighbouring outputs of one token, from a multiple of 8 on.
-__device__ __forceinline__ void store_outputs(const Problem& p, int token, int first_row, uint4 outputs) {
-  const int n = p.weights.n;
-  uint16_t* out = static_cast<uint16_t*>(p.out) + int64_t(token) * n + first_row;
-  if (p.accumulate) {
-    add_outputs(out, {outputs.x, outputs.y}, p.dtype, first_row < n);
-    add_outputs(out + 4, {outputs.z, outputs.w}, p.dtype, first_row < n);
-    return;
-  }
-  if (n % 8 == 0) {
-    if (first_row < n) *reinterpret_cast<uint4*>(out) = outputs;
-    return;
-  }
-  const uint32_t pairs[] = {outputs.x, outputs.y, outputs.z, outputs.w};
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (first_row + i < n) out[i] = pairs[i / 2] >> i % 2 * 16;
-  }
-}
 
 }  // namespace tcgen

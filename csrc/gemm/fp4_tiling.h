@@ -110,7 +110,7 @@ struct TileShape {
 
 inline constexpr int kMaxSplitTokens = 128;  // larger tiles have no registers left to add parts of K with
 
-inline constexpr TileShape kTileShapes[] = {{128, 256, 2}, {128, 128, 4}, {64, 64, 2}, {128, 32, 4}};
+inline constexpr TileShape kTileShapes[] = {{128, 256, 2}, {128, 128, 2}, {64, 64, 2}, {128, 32, 4}};
 
 // A stage holds one k tile: input codes, input scales, then the weights' tiles as they lie in memory.
 struct Stage {

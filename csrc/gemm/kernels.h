@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dispatch/plan.h"
+#include "gemm/sizes.h"
 
 namespace tcgen::cuda {
 
@@ -27,6 +28,8 @@ void run_stream(const Call& call);
 void run_wgmma(const Call& call);
 void run_tcgen05(const Call& call);
 void run_mma_fp4(const Call& call);
+
+inline bool rounds_in_one_wave(const Call& call) { return call.problem.m <= kEarlyRowsPerSm * call.card.sms; }
 
 struct Input {
   const uint8_t* bytes;

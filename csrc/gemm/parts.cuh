@@ -13,7 +13,8 @@ namespace tcgen::cuda {
 // Tiles `first_tile` ... `first_tile + tiles - 1` are each cut into `count` parts.
 struct Parts {
   float4* sums;
-  int first_tile, tiles, count;
+  int first_tile, tiles;
+  Divisor count;
   int strips, blocks;  // of a tile: 16 rows and 8 tokens each
 
   // This lane's place in one fragment. `slot` is part * tiles + tile - first_tile.
@@ -34,7 +35,7 @@ inline constexpr int kAddingWarps = 16;
 // A warp finishes 32 rows of 8 tokens at a time.
 template <class Decoder>
 static __global__ void __launch_bounds__(32 * kAddingWarps)
-    add_parts_kernel(const Problem problem, const Parts parts, const TileOrder order,
+    add_parts_kernel(const __grid_constant__ Problem problem, const Parts parts, const TileOrder order,
                      const float* input_scales) {
   const int groups = parts.strips / 2, tokens = 8 * parts.blocks;
 #pragma unroll 1
@@ -47,7 +48,8 @@ static __global__ void __launch_bounds__(32 * kAddingWarps)
               first_token = index.token * tokens + 8 * block;
     if (first_token >= problem.m) continue;
     // The GEMM released this kernel only once all before it had ended.
-    const RowTerms terms = PendingRow(problem, 0, first_row + threadIdx.x % 32).terms<Decoder>(problem.dtype);
+    const RowTerms terms = PendingRow(problem, 0, stored_row(problem, first_row + threadIdx.x % 32))
+                               .terms<Decoder>(problem.dtype);
     const Output<2> output(problem, {first_token, problem.m}, first_row, terms, problem.dtype);
     const float2 scales = input_scales ? fragment_scales(input_scales + first_token, 0) : float2{1, 1};
     ptx::griddepcontrol_wait();
@@ -64,7 +66,7 @@ static __global__ void __launch_bounds__(32 * kAddingWarps)
                                    part < parts.count));
       }
     }
-    output.write([&](auto store) { store(0, 0, totals[0], scales), store(1, 0, totals[1], scales); });
+    output.write([&](auto store) { store(0, totals, scales); });
   }
   ptx::griddepcontrol_wait();
 }

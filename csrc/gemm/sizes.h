@@ -14,6 +14,9 @@ TCGEN_SHARED_FN int64_t fp8_input_bytes(int m, int k_tiles) {
   return round_up(fp8_scales_offset(m, k_tiles) + (int64_t(m) + 8) * 4, 128);
 }
 
+// The most CTAs, of a row each, that an SM takes of a rounding kernel that starts early.
+inline constexpr int kEarlyRowsPerSm = 4;
+
 TCGEN_SHARED_FN int weight_stage_bytes(Format format, int rows) {
   return rows / kGroupRows * tile_bytes(format);
 }
@@ -60,35 +63,53 @@ struct StreamSmem {
         total(barriers + (stages + std::max(stages, rows / kGroupRows)) * 16) {}
 };
 
+// A wgmma tile's tokens are a multiple of the step. A kernel is compiled for each multiple of the class, and
+// serves narrower tiles too.
+inline constexpr int kWgmmaTokenStep = 16, kWgmmaTokenClass = 64;
+inline constexpr int kWgmmaMinTokens = 32, kWgmmaMaxTokens = 256;
+
 // The consumer warpgroups that an SM's registers hold.
 TCGEN_SHARED_FN int wgmma_max_warpgroups(bool fp8, int tokens) {
-  return tokens <= (fp8 ? 64 : 128) ? 4 : tokens <= (fp8 ? 160 : 192) ? 3 : 2;
+  return tokens <= (fp8 ? 64 : 128) ? 4 : tokens <= 192 ? 3 : 2;
 }
 
-// With this many tokens and at most two warpgroups there is also a variant of which two CTAs fit on an SM.
+// A stage holds a k tile, which halves the ring's bookkeeping, or half of one if that would leave too few
+// stages.
+TCGEN_SHARED_FN int wgmma_stages_per_tile(bool fp8, int tokens) { return fp8 || tokens <= 128 ? 1 : 2; }
+
+// Up to this many tokens and two warpgroups there is also a variant of which two CTAs fit on an SM.
 inline constexpr int kWgmmaSharingTokens = 64;
 
 // Whether a CTA stores by TMA and walks many tiles. If not it takes one, which leaves through the inbox.
 TCGEN_SHARED_FN bool wgmma_is_persistent(int k_parts, int n) { return k_parts == 1 && n % 8 == 0; }
 
-// Byte offsets; the inputs come first, and the inbox overlays all before `input_scales`.
+// Byte offsets; the inputs come first, and the inbox overlays all before the briefs.
 struct WgmmaSmem {
   static constexpr int kStoreTokens = 32;  // per TMA store
   static constexpr int kStoreBuffers = 4;  // per warpgroup
   static constexpr int kStoreBytes = kStoreTokens * 128;
 
-  int weight_buffers, stores, weights, input_scales, barriers, total;
+  static constexpr int kBriefs = 2;
+
+  int input_stage, weight_buffers, stores, weights, briefs;
+  int brief_tops, brief_scales,
+      brief_bytes;  // within a brief, which starts with the work and the rows' terms
+  int barriers, total;
 
   TCGEN_SHARED_FN WgmmaSmem(Format format, bool fp8, int rows, int tokens, int ways, int split_k, int stages,
                             bool persistent)
-      : weight_buffers(fp8 ? stages : (stages + 1) / 2),
-        stores(stages * tokens * 128),
+      : input_stage(tokens * kTileK * (fp8 ? 1 : 2) / wgmma_stages_per_tile(fp8, tokens)),
+        weight_buffers(ceil_div(stages, wgmma_stages_per_tile(fp8, tokens))),
+        stores(stages * input_stage),
         weights(stores + (persistent ? rows / 64 * kStoreBuffers * kStoreBytes : 0)),
-        input_scales(
-            std::max(weights + weight_buffers * weight_stage_bytes(format, rows),
-                     inbox_bytes(rows / 16 * ways, tokens / kStoreTokens, kStoreTokens / 8, split_k))),
-        barriers(input_scales + (fp8 ? rows / 64 * ways * tokens * 4 : 0)),
-        total(barriers + stages * 16 + rows / 16 * 8) {}
+        briefs(std::max(
+            weights + weight_buffers * weight_stage_bytes(format, rows),
+            inbox_bytes(rows / 16 * ways, ceil_div(tokens, kStoreTokens), kStoreTokens / 8, split_k))),
+        brief_tops(32 + rows * 8),
+        brief_scales(brief_tops + rows),
+        brief_bytes(brief_scales + (fp8 ? round_up(tokens, kStoreTokens) * 4 : 0)),
+        barriers(briefs + (persistent ? kBriefs : 1) * brief_bytes),
+        total(barriers + (stages + kBriefs) * 16 + rows / 16 * 8) {}
 };
 
 }  // namespace tcgen

@@ -21,19 +21,16 @@ struct Operands {
   uint2 scale_words[kStrips];
   uint4 inputs[kTokenBlocks][4];
 
-  __device__ __forceinline__ void load_weights(const uint8_t* tile, int row, int chunk) {
+  // The second strip's codes and scales lie `strip_steps` bytes after the first's.
+  __device__ __forceinline__ void load_weights(const uint8_t* tile, int row, int chunk,
+                                               StripSteps<int64_t> strip_steps) {
 #pragma unroll
     for (int strip = 0; strip < kStrips; ++strip) {
-      const uint8_t* low = tile + chunk_offset(row, chunk) + strip * 16 * kRowBytes;
+      const uint8_t* low = tile + chunk_offset(row, chunk) + strip * strip_steps.codes;
       codes[strip][0] = ptx::ld_global_streaming_v4(low);
       codes[strip][1] = ptx::ld_global_streaming_v4(low + 8 * kRowBytes);
-    }
-    const uint8_t* scales = tile + chunk_scale_offset(kFormat, row, chunk);
-    if constexpr (kStrips == 1) {
-      scale_words[0] = ptx::ld_global_streaming_v2(scales);
-    } else {
-      const uint4 words = ptx::ld_global_streaming_v4(scales);
-      scale_words[0] = {words.x, words.y}, scale_words[1] = {words.z, words.w};
+      scale_words[strip] = ptx::ld_global_streaming_v2(tile + chunk_scale_offset(kFormat, row, chunk) +
+                                                       strip * strip_steps.scales);
     }
   }
 
@@ -49,26 +46,28 @@ struct Operands {
   }
 };
 
-template <Dtype kDtype, Format kFormat, int kRows, int kTokens>
+template <Dtype kDtype, Format kFormat, int kRows, int kTokens, bool kGated>
 __global__ void __launch_bounds__(kMaxThreads, 1)
-    skinny_kernel(const Problem problem, const bool weights_ready) {
+    skinny_kernel(const Problem given, const bool weights_ready) {
   using Decoder = Decoder16<kDtype, kFormat>;
   constexpr int kStrips = kRows / 16, kTokenBlocks = kTokens / 8, kTileBytes = tile_bytes(kFormat);
   extern __shared__ __align__(16) uint8_t smem[];
+  const Problem problem = specialized<kGated>(given);
 
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warps = blockDim.x / 32,
             k_tiles = problem.weights.k_tiles;
-  const int first_row = blockIdx.x * kRows, row = first_row % kGroupRows + threadIdx.x % 32 / 4,
-            chunk = threadIdx.x % 4;
+  const int first_row = blockIdx.x * kRows, stored = stored_row(problem, first_row),
+            row = stored % kGroupRows + threadIdx.x % 32 / 4, chunk = threadIdx.x % 4;
   const auto [tokens, expert] = find_token_tile(problem, blockIdx.y, kTokens);
   if (tokens.size() == 0) return;
-  const uint8_t* tiles = group_tiles(problem.weights, expert, first_row / kGroupRows, kTileBytes);
+  const uint8_t* tiles = group_tiles(problem.weights, expert, stored / kGroupRows, kTileBytes);
+  const StripSteps strip_steps(problem, int64_t(problem.weights.groups() / 2) * k_tiles * kTileBytes);
 
   // Dispatch gives every warp at least one k tile.
   Operands<kFormat, kStrips, kTokenBlocks> operands;
   if (!weights_ready) ptx::griddepcontrol_wait();
-  operands.load_weights(tiles + warp * kTileBytes, row, chunk);
-  LaneRows rows(problem.weights, expert, first_row);
+  operands.load_weights(tiles + warp * kTileBytes, row, chunk, strip_steps);
+  LaneRows rows(problem, expert, first_row);
   Reducer<false, kTokenBlocks, kStrips> reducer({0, warp, warps}, kTokenBlocks, ptx::shared_address(smem));
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
@@ -99,16 +98,13 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   for (int k_tile = warp + warps;; k_tile += warps) {
     multiply(operands);
     if (k_tile >= k_tiles) break;
-    operands.load_weights(tiles + int64_t(k_tile) * kTileBytes, row, chunk);
+    operands.load_weights(tiles + int64_t(k_tile) * kTileBytes, row, chunk, strip_steps);
     operands.load_inputs(problem, tokens, k_tile * kTileK + 32 * chunk);
   }
 
   const Output<kStrips> output(problem, tokens, first_row, rows.terms<Decoder>(kDtype), kDtype);
   reducer.run(sums, blockDim.x, [&](int block, const auto& totals) {
-    output.write([&](auto store) {
-#pragma unroll
-      for (int strip = 0; strip < kStrips; ++strip) store(strip, block, totals[strip]);
-    });
+    output.write([&](auto store) { store(block, totals); });
   });
 }
 
@@ -127,7 +123,10 @@ void run_skinny(const Call& call) {
     select_format(problem.weights.format, [&](auto format) {
       select<16, 32>(plan.rows, [&](auto rows) {
         select<8, 16>(plan.tokens, [&](auto tokens) {
-          launch<skinny_kernel<dtype(), format(), rows(), tokens()>>(how, problem, call.weights_ready);
+          select<false, true>(bool(problem.gate), [&](auto gated) {
+            launch<skinny_kernel<dtype(), format(), rows(), tokens(), gated() && rows() == kGroupRows>>(
+                how, problem, call.weights_ready);
+          });
         });
       });
     });

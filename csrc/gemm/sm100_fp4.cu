@@ -29,6 +29,7 @@ constexpr int kIssuerWarp = 5;
 constexpr int kThreads = 192;
 constexpr int kEpilogueBarrier = 1;
 constexpr int kMmaK = 64;
+constexpr int kGateRun = kCtaRows / 2;  // a CTA's first rows are the gates of its last
 
 struct Maps {
   CUtensorMap weight_codes, weight_scales, input_codes, input_scales;
@@ -77,7 +78,8 @@ __device__ __forceinline__ void load(const Fp4Problem& p, const Maps& maps, cons
                  of_input = ptx::createpolicy(false);
   Ring ring(shared.ring(), p.stages);
   for_each_job<kCtas, kStageKTiles>(p, [&](const Fp4Job& job) {
-    const int group = job.expert * p.weights.groups() + (job.first_row + rank * kCtaRows) / kGroupRows;
+    const int group = job.expert * p.weights.groups() +
+                      stored_row<kGateRun>(p, job.first_row + rank * kCtaRows) / kGroupRows;
     const int token = job.tokens.begin + rank * (p.tiling.tokens / kCtas);
 #pragma unroll 1
     for (int step = job.k_steps.begin; step < job.k_steps.end; ++step, ring.advance()) {
@@ -86,8 +88,8 @@ __device__ __forceinline__ void load(const Fp4Problem& p, const Maps& maps, cons
         const uint32_t to = shared.stage_of(ring), full = in_even_cta<kCtas>(ring.full_barrier());
         const int k_tile = step * kStageKTiles;
         if (rank == 0) ptx::mbarrier_arrive_expect_tx(ring.full_barrier(), kCtas * stage.bytes);
-        ptx::tma_load_4d<kCtas>(to, &maps.weight_codes, {0, group, 0, k_tile}, full, of_weights);
-        ptx::tma_load_4d<kCtas>(to + stage.weight_scales, &maps.weight_scales, {0, group, 0, k_tile}, full,
+        ptx::tma_load_5d<kCtas>(to, &maps.weight_codes, {0, group, 0, 0, k_tile}, full, of_weights);
+        ptx::tma_load_5d<kCtas>(to + stage.weight_scales, &maps.weight_scales, {0, group, 0, 0, k_tile}, full,
                                 of_weights);
         ptx::tma_load_4d<kCtas>(to + stage.input_codes, &maps.input_codes, {k_tile * kRowBytes, token, 0, 0},
                                 full, of_input);
@@ -192,6 +194,16 @@ __device__ __forceinline__ void write_out(const Fp4Problem& p, const Fp4Job& job
     }
   }
   ptx::bar_sync(kEpilogueBarrier, kEpilogueThreads);
+  if (p.gate) {
+    const int chunk = threadIdx.x % 8;
+#pragma unroll 2
+    for (int token = threadIdx.x / 8; token < min(count, kDrainTokens); token += kEpilogueThreads / 8) {
+      const uint4 outputs = gated(p.gate, ptx::ld_shared_v4(staged(token, chunk)),
+                                  ptx::ld_shared_v4(staged(token, chunk + 8)), p.dtype);
+      store_outputs<true>(p, job.tokens.begin + first_token + token, first_row / 2 + 8 * chunk, outputs);
+    }
+    return;
+  }
   const int chunk = threadIdx.x % 16;
 #pragma unroll 2
   for (int token = threadIdx.x / 16; token < min(count, kDrainTokens); token += kEpilogueThreads / 16) {
@@ -210,7 +222,7 @@ __device__ __forceinline__ void drain(const Fp4Problem& p, const Shared& shared,
     RowTerms terms[4];
 #pragma unroll
     for (int w = 0; w < 4; ++w)
-      terms[w] = PendingRow(p, job.expert, first_row + 32 * w + 8 * warp + lane / 4)
+      terms[w] = PendingRow(p, job.expert, stored_row<kGateRun>(p, first_row + 32 * w + 8 * warp + lane / 4))
                      .terms<ScaledInHardware>(p.dtype);
 
     Piece pieces[kPieces] = {};
@@ -318,8 +330,11 @@ static Maps make_maps(const Fp4Problem& p, int ctas) {
   using cuda::Axis;
   const Fp4Tiling& tiling = p.tiling;
   const int tile = tile_bytes(tiling.format), slices = slices_per_tile(tiling.format);
-  const Axis groups{int64_t(p.experts) * p.weights.groups(), int64_t(tiling.k_tiles) * tile,
-                    kCtaRows / kGroupRows};
+  const int64_t group_bytes = int64_t(tiling.k_tiles) * tile;
+  const int parts = p.gate ? 2 : 1, to_up = p.gate ? p.weights.groups() / 2 : 0;
+  const Axis groups{int64_t(p.experts) * p.weights.groups() - to_up, group_bytes,
+                    kCtaRows / kGroupRows / parts};
+  const Axis gate_and_up{parts, std::max(to_up, 1) * group_bytes, parts};
   const Axis k_tiles{tiling.k_tiles, tile, kStageKTiles};
   const Axis unused{1, tiling.code_row_bytes(), 1};
   const auto words = [](int bytes) { return Axis{bytes / 4, 4, bytes / 4}; };
@@ -327,9 +342,11 @@ static Maps make_maps(const Fp4Problem& p, int ctas) {
   constexpr int kRunBytes = 8 * kRowBytes;
   constexpr auto kAsStored = CU_TENSOR_MAP_SWIZZLE_NONE;
   return {cuda::tensor_map(p.weights.tiles,
-                           {words(kRunBytes), groups, all(kGroupRows / 8, kRunBytes), k_tiles}, kAsStored),
+                           {words(kRunBytes), groups, gate_and_up, all(kGroupRows / 8, kRunBytes), k_tiles},
+                           kAsStored),
           cuda::tensor_map(p.weights.tiles + kCodeBytes,
-                           {words(kSliceBytes), groups, all(slices, kSliceBytes), k_tiles}, kAsStored),
+                           {words(kSliceBytes), groups, gate_and_up, all(slices, kSliceBytes), k_tiles},
+                           kAsStored),
           cuda::tensor_map(p.codes,
                            {{tiling.code_row_bytes(), 1, kStageKTiles * kRowBytes},
                             {p.m, tiling.code_row_bytes(), tiling.tokens / ctas},

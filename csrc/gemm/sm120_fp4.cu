@@ -55,7 +55,9 @@ __device__ __forceinline__ void load(const Fp4Problem& p, const CUtensorMap* inp
     const uint8_t* tiles[kTileGroups];
 #pragma unroll
     for (int group = 0; group < kTileGroups; ++group)
-      tiles[group] = group_tiles(p.weights, job.expert, job.first_row / kGroupRows + group, C::kTileBytes);
+      tiles[group] = group_tiles(p.weights, job.expert,
+                                 stored_row<kGroupRows>(p, job.first_row + group * kGroupRows) / kGroupRows,
+                                 C::kTileBytes);
 #pragma unroll 1
     for (int k_tile = job.k_steps.begin; k_tile < job.k_steps.end; ++k_tile, ring.advance()) {
       ring.wait_empty();
@@ -138,7 +140,7 @@ __device__ __forceinline__ void multiply(const Fp4Problem& p, uint32_t base, Rin
     float lane_scales[C::kFragmentPairs];
 #pragma unroll
     for (int i = 0; i < C::kGroups; ++i)
-      lane_rows[i] = PendingRow(p, job.expert, first_row + i * kGroupRows + lane);
+      lane_rows[i] = PendingRow(p, job.expert, stored_row<kGroupRows>(p, first_row + i * kGroupRows + lane));
 #pragma unroll
     for (int i = 0; i < C::kFragmentPairs; ++i) {
       const int token = first_token + 32 * i + lane % (16 * C::kFragments);
@@ -164,6 +166,9 @@ __device__ __forceinline__ void multiply(const Fp4Problem& p, uint32_t base, Rin
       partials.add_up(0, vectors);
     }
 
+    // With a gate, a warp's first group holds the gates of its second.
+    const bool gates = C::kGroups == 2 && p.gate;
+    uint4 held[2 * C::kFragments];
 #pragma unroll
     for (int group = 0; group < C::kGroups; ++group) {
       const RowTerms of_lane = lane_rows[group].template terms<ScaledInHardware>(p.dtype);
@@ -183,7 +188,14 @@ __device__ __forceinline__ void multiply(const Fp4Problem& p, uint32_t base, Rin
         };
         const uint4 outputs = in_row_order({pack(0), pack(1), pack(2), pack(3)}, q);
         const int token = job.tokens.begin + first_token + 8 * eight + g;
-        if (token < job.tokens.end) store_outputs(p, token, first_row + group * kGroupRows + 8 * q, outputs);
+        if (token >= job.tokens.end) continue;
+        if (!gates) {
+          store_outputs(p, token, first_row + group * kGroupRows + 8 * q, outputs);
+        } else if (group == 0) {
+          held[eight] = outputs;
+        } else {
+          store_outputs<true>(p, token, first_row / 2 + 8 * q, gated(p.gate, held[eight], outputs, p.dtype));
+        }
       }
     }
   });

@@ -52,18 +52,25 @@ __device__ __forceinline__ uint32_t inputs_full(const Params& p, const Ring& rin
 }
 
 template <int kTileBytes>
-__device__ __forceinline__ void load_weights(const Params& p, const Work& work, uint32_t smem, Ring ring) {
-  const Weights& weights = p.problem.weights;
-  const int groups = min(p.groups, weights.groups() - work.first_group);
+__device__ __forceinline__ void load_weights(const Params& p, const Problem& problem, const Work& work,
+                                             uint32_t smem, Ring ring) {
+  const Weights& weights = problem.weights;
+  const int first_row = work.first_group * kGroupRows,
+            groups = min(p.groups, weights.groups() - work.first_group);
+  const uint8_t* tile =
+      group_tiles(weights, work.expert, stored_row(problem, first_row) / kGroupRows, kTileBytes) +
+      int64_t(work.k_tiles.begin) * kTileBytes;
+  // From an even group of the CTA to the next, and from an odd one.
   const int64_t group_bytes = int64_t(weights.k_tiles) * kTileBytes;
-  const uint8_t* tile = group_tiles(weights, work.expert, work.first_group, kTileBytes) +
-                        int64_t(work.k_tiles.begin) * kTileBytes;
+  const int64_t to_odd = problem.gate ? weights.groups() / 2 * group_bytes : group_bytes,
+                to_even = problem.gate ? group_bytes - to_odd : group_bytes;
   const int span = p.stage_tiles * kTileBytes;
   int remaining = work.k_tiles.size() * kTileBytes;
   if (!p.weights_ready) {
+    const uint8_t* source = tile;
 #pragma unroll 1
-    for (int group = 0; group < groups; ++group)
-      ptx::prefetch_l2(tile + group * group_bytes, min(p.in_flight * span, remaining));
+    for (int group = 0; group < groups; source += group++ % 2 ? to_even : to_odd)
+      ptx::prefetch_l2(source, min(p.in_flight * span, remaining));
     ptx::griddepcontrol_wait();
   }
   Ring landing = ring;
@@ -77,7 +84,7 @@ __device__ __forceinline__ void load_weights(const Params& p, const Work& work, 
     uint32_t destination = smem + p.smem.weights + ring.stage() * p.smem.stage;
     const uint8_t* source = tile;
 #pragma unroll 1
-    for (int group = 0; group < groups; ++group, destination += span, source += group_bytes) {
+    for (int group = 0; group < groups; destination += span, source += group++ % 2 ? to_even : to_odd) {
       ptx::cp_async_bulk(destination, source, bytes, ring.full_barrier());
     }
   }
@@ -99,16 +106,16 @@ __device__ __forceinline__ void load_inputs(const Params& p, const Work& work, u
 }
 
 template <Dtype kDtype, Format kFormat, int kTokenBlocks>
-__device__ __forceinline__ void multiply(const Params& p, const Work& work, uint32_t smem, Ring ring,
-                                         const Team& team) {
+__device__ __forceinline__ void multiply(const Params& p, const Problem& problem, const Work& work,
+                                         uint32_t smem, Ring ring, const Team& team) {
   using Decoder = Decoder16<kDtype, kFormat>;
   constexpr int kTileBytes = tile_bytes(kFormat);
   const int row = threadIdx.x % 32 / 4, chunk = threadIdx.x % 4;
   const int first_row = (work.first_group + team.index) * kGroupRows;
   // With no bias, the inputs' arrival is proof enough that the previous kernel has ended.
-  if (!p.weights_ready || p.problem.bias) ptx::griddepcontrol_wait();
-  LaneRows rows(p.problem.weights, work.expert, first_row);
-  rows.load_bias(p.problem, work.expert, first_row);
+  if (!p.weights_ready || problem.bias) ptx::griddepcontrol_wait();
+  LaneRows rows(problem, work.expert, first_row);
+  rows.load_bias(problem, work.expert, first_row);
   const Decoder decoders[2] = {rows.decoder<Decoder>(0), rows.decoder<Decoder>(1)};
   Reducer<true, kTokenBlocks, 2> reducer(team, ceil_div(work.tokens.size(), 8), smem);
 
@@ -119,10 +126,12 @@ __device__ __forceinline__ void multiply(const Params& p, const Work& work, uint
             tile = team.way - turn * p.stage_tiles;
   // Inputs lie as [64 k][token] in swizzled lines of 128 bytes.
   const int line = (2 * tile + chunk / 2) * p.box_tokens + row;
-  const uint32_t tiles = smem + p.smem.weights + (team.index * p.stage_tiles + tile) * kTileBytes;
+  const auto [group, first] = first_strip(problem, team.index);
+  const uint32_t tiles = smem + p.smem.weights + (group * p.stage_tiles + tile) * kTileBytes;
+  const StripSteps strip_steps(problem, p.stage_tiles * kTileBytes);
   uint32_t inputs = smem + line * 128 + ((chunk % 2 * 4 + 2 * swapped) ^ line % 8) * 16;
-  uint32_t codes = tiles + chunk_offset(row, chunk) + 8 * swapped,
-           scales = tiles + chunk_scale_offset(kFormat, row, chunk);
+  uint32_t codes = tiles + chunk_offset(first + row, chunk) + 8 * swapped,
+           scales = tiles + chunk_scale_offset(kFormat, first + row, chunk);
   uint32_t selector = scale_selector(chunk_scale_byte(kFormat, chunk, swapped));
   ptx::pin(inputs), ptx::pin(codes), ptx::pin(scales), ptx::pin(selector);
   const RowTerms terms = rows.terms<Decoder>(kDtype);
@@ -133,17 +142,20 @@ __device__ __forceinline__ void multiply(const Params& p, const Work& work, uint
   for (int left = work.k_tiles.size() - team.way; left > 0; left -= p.ways, ring.advance(turns)) {
     const uint32_t stage = ring.stage() * p.smem.stage;
     ring.wait_full();
-    const uint4 words = ptx::ld_shared_v4(scales + stage);
+    const uint2 words[] = {ptx::ld_shared_v2(scales + stage),
+                           ptx::ld_shared_v2(scales + stage + strip_steps.scales)};
     ptx::mbarrier_wait(inputs_full(p, ring), ring.lap());
 #pragma unroll(kTokenBlocks <= 2 ? 2 : 1)
     for (int step = 0; step < 2; ++step) {
       uint2 held[4];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) held[j] = ptx::ld_shared_v2((codes + stage ^ 8 * step) + 8 * j * kRowBytes);
+      for (int j = 0; j < 4; ++j)
+        held[j] =
+            ptx::ld_shared_v2((codes + stage ^ 8 * step) + j / 2 * strip_steps.codes + j % 2 * 8 * kRowBytes);
       const uint32_t which = kFormat == Format::kNvfp4 ? selector ^ step * 0x1111 : selector;
       uint4 fragments[2][4];
-      Decoder::block(held[0], held[1], decoders[0].scales({words.x, words.y}, which), fragments[0]);
-      Decoder::block(held[2], held[3], decoders[1].scales({words.z, words.w}, which), fragments[1]);
+      Decoder::block(held[0], held[1], decoders[0].scales(words[0], which), fragments[0]);
+      Decoder::block(held[2], held[3], decoders[1].scales(words[1], which), fragments[1]);
 #pragma unroll
       for (int block = 0; block < kTokenBlocks; ++block) {
         const uint32_t address = inputs + stage ^ 32 * step;
@@ -160,17 +172,18 @@ __device__ __forceinline__ void multiply(const Params& p, const Work& work, uint
   // The inbox overlays the ring.
   const int threads = 32 * p.groups * p.ways;
   if (p.split_k > 1) ptx::barrier_cluster_arrive_relaxed();
-  const Output<2> output(p.problem, work.tokens, first_row, terms, kDtype);
+  const Output<2> output(problem, work.tokens, first_row, terms, kDtype);
   p.split_k > 1 ? ptx::barrier_cluster_wait() : ptx::bar_sync(1, threads);
   reducer.run(sums, threads, [&](int block, const auto& totals) {
-    output.write([&](auto store) { store(0, block, totals[0]), store(1, block, totals[1]); });
+    output.write([&](auto store) { store(block, totals); });
   });
 }
 
-template <Dtype kDtype, Format kFormat, int kTokens>
+template <Dtype kDtype, Format kFormat, int kTokens, bool kGated>
 __global__ void __launch_bounds__(32 * (stream_max_warps(kTokens) + kLoaderWarps), 2)
     stream_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
+  const Problem problem = specialized<kGated>(p.problem);
   const uint32_t smem = ptx::shared_address(memory);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), workers = p.groups * p.ways;
   const Ring ring(smem + p.smem.barriers, p.stages);
@@ -187,18 +200,18 @@ __global__ void __launch_bounds__(32 * (stream_max_warps(kTokens) + kLoaderWarps
   }
 
   const int rank = ptx::cluster_ctarank();
-  const auto [tokens, expert] = find_token_tile(p.problem, blockIdx.y, kTokens);
+  const auto [tokens, expert] = find_token_tile(problem, blockIdx.y, kTokens);
   if (tokens.size() == 0) return;
-  const Work work{tokens, share(p.problem.weights.k_tiles, rank, p.split_k), expert,
+  const Work work{tokens, share(problem.weights.k_tiles, rank, p.split_k), expert,
                   int(__clusterIdx().x) * p.groups};
   __syncthreads();
 
   if (warp < workers) {
     const int way = divide_small(warp, p.groups), index = warp - way * p.groups;
     const Team team{index, way, p.ways, rank, p.split_k, 0, 1, spare + index * Ring::kBytesPerStage + 8};
-    multiply<kDtype, kFormat, kTokens / 8>(p, work, smem, ring, team);
+    multiply<kDtype, kFormat, kTokens / 8>(p, problem, work, smem, ring, team);
   } else if (ptx::elect_sync()) {
-    warp == workers ? load_weights<tile_bytes(kFormat)>(p, work, smem, ring)
+    warp == workers ? load_weights<tile_bytes(kFormat)>(p, problem, work, smem, ring)
                     : load_inputs(p, work, smem, ring);
   }
 }
@@ -241,8 +254,11 @@ void run_stream(const Call& call) {
                    .stream = call.stream};
   select_dtype(problem.dtype, [&](auto dtype) {
     select_format(format, [&](auto format) {
-      select<8, 16, 24, 32>(plan.tokens,
-                            [&](auto tokens) { launch<stream_kernel<dtype(), format(), tokens()>>(how, p); });
+      select<8, 16, 24, 32>(plan.tokens, [&](auto tokens) {
+        select<false, true>(bool(problem.gate), [&](auto gated) {
+          launch<stream_kernel<dtype(), format(), tokens(), gated()>>(how, p);
+        });
+      });
     });
   });
 }

@@ -1,13 +1,16 @@
 // Hopper's GEMM, for 16-bit and for E4M3 input.
 //
 // Decoded weights are wgmma's register operand (64 rows per warpgroup) and tokens its shared-memory operand,
-// so a weight is decoded once for up to 256 tokens and the tile can be as narrow as 64 tokens.
+// so a weight is decoded once for up to 256 tokens and the tile can be as narrow as 32 tokens.
 //
-// Roles: one to four consumer warpgroups, then a producer warpgroup in which one thread loads inputs and one
-// weights. A ring stage holds 128 bytes of each token: one batch of four wgmmas. A consumer decodes the next
-// batch while the last one runs. A k tile of weights arrives with its first stage (of two, for 16-bit input).
-//   full   each loader's expect_tx, then the bytes of all copies
-//   empty  every consumer warp of each CTA that shares the input
+// Roles: one to four consumer warpgroups, then a producer warpgroup in which one thread loads inputs, one
+// weights, and two warps brief the consumers on their next tile. A batch is four wgmmas, over 128 bytes of
+// each token, and a consumer decodes the next batch while the last one runs. A ring stage holds a k tile of
+// both operands. Wide 16-bit tiles take two stages for one, and the weights arrive with the first.
+//   stage full   each loader's expect_tx, then the bytes of all copies
+//   stage empty  every consumer warp of each CTA that shares the input
+//   brief full   the briefing threads
+//   brief empty  the consumer threads, once the tile is stored
 //
 // A cluster is `split_k` x `multicast` CTAs. Those with one K range take neighbouring row tiles and each load
 // half of the tokens for both. Those with one row tile add up their fp32 sums, in a fixed order, through
@@ -31,7 +34,11 @@ namespace {
 
 using namespace hopper;
 
+// How the ring first fills, as measured on an H100: so much at once, then so much slower than memory could.
 constexpr int kHeadStartBytes = 28 * 1024;
+constexpr float kPaceSlack = 1.4f;
+constexpr int kTokenTilesInFlight = 4;
+constexpr int kBriefingThreads = 64;
 
 struct Work {
   int first_row;
@@ -53,19 +60,19 @@ struct Walk {
     clusters = __clusterGridDimInClusters().x;
   }
 
-  __device__ Work work(const Params& p, int tile_tokens) const {
-    const int slot = item - p.parts.first_tile, part = slot < 0 ? 0 : unsigned(slot) / p.parts.tiles;
+  __device__ Work work(const Params& p) const {
+    const int slot = item - p.parts.first_tile, part = slot < 0 ? 0 : p.cut_tiles.divide(slot);
     const TileIndex index = p.order[item - part * p.parts.tiles];
-    const auto [tokens, expert] = find_token_tile(p.problem, index.token, tile_tokens);
-    const Range k_tiles =
-        share(p.problem.weights.k_tiles, k_part + part, slot < 0 ? p.split_k : p.parts.count);
+    const auto [tokens, expert] = find_token_tile(p.problem, index.token, p.tokens);
+    const Range k_tiles = slot < 0 ? share(p.problem.weights.k_tiles, k_part, p.split_k)
+                                   : share(p.problem.weights.k_tiles, part, p.parts.count);
     return {(index.row * p.multicast + pair_rank) * p.rows, tokens, k_tiles, expert, slot};
   }
 
   // For a whole warp. A grouped problem's surplus tiles come last.
-  __device__ bool next(const Params& p, int tile_tokens, Work& next_work) {
+  __device__ bool next(const Params& p, Work& next_work) {
     __syncwarp();
-    return (item += clusters) < p.items && (next_work = work(p, tile_tokens)).tokens.size() > 0;
+    return (item += clusters) < p.items && (next_work = work(p)).tokens.size() > 0;
   }
 };
 
@@ -73,27 +80,28 @@ template <class C>
 __device__ __forceinline__ void load_input(const Params& p, Walk walk, Work work, uint32_t smem, Ring ring) {
   ptx::prefetch_tensormap(&p.input);
   ptx::griddepcontrol_wait();
-  // After an E4M3 GEMM most likely comes another rounding kernel, whose small CTAs would all crowd onto the
-  // SMs that this grid leaves idle.
-  if (!C::kFp8 || p.parts.tiles) ptx::griddepcontrol_launch_dependents();
-  const int first = walk.pair_rank * C::kTokens / 2;
+  if (p.releases_early) ptx::griddepcontrol_launch_dependents();
+  const int first = walk.pair_rank * p.tokens / 2;
   do {
     if (!ptx::elect_sync()) continue;
 #pragma unroll 1
-    for (int k = work.k_tiles.begin * kTileK; k < work.k_tiles.end * kTileK;
-         k += kTileK / C::kBatchesPerTile) {
+    for (int k = work.k_tiles.begin * kTileK; k < work.k_tiles.end * kTileK; ring.advance()) {
       ring.wait_empty();
-      const uint32_t full = ring.full_barrier(), stage = smem + ring.stage() * C::kStageBytes;
-      ptx::mbarrier_arrive_expect_tx(full, p.box_bytes);
-      if (p.multicast == 1) {
-        ptx::tma_load_2d(stage, &p.input, k, work.tokens.begin, full);
-      } else {
-        ptx::tma_load_2d_multicast(stage + first * 128, &p.input, k, work.tokens.begin + first, full,
-                                   3 << 2 * walk.k_part);
+      const uint32_t full = ring.full_barrier();
+      uint32_t to = smem + ring.stage() * p.smem.input_stage;
+      ptx::mbarrier_arrive_expect_tx(full, C::kBatchesPerStage * p.box_bytes);
+#pragma unroll
+      for (int batch = 0; batch < C::kBatchesPerStage;
+           ++batch, to += p.tokens * 128, k += kTileK / C::kBatchesPerTile) {
+        if (p.multicast == 1) {
+          ptx::tma_load_2d(to, &p.input, k, work.tokens.begin, full);
+        } else {
+          ptx::tma_load_2d_multicast(to + first * 128, &p.input, k, work.tokens.begin + first, full,
+                                     3 << 2 * walk.k_part);
+        }
       }
-      ring.advance();
     }
-  } while (walk.next(p, C::kTokens, work));
+  } while (walk.next(p, work));
 }
 
 template <class C>
@@ -101,175 +109,264 @@ __device__ __forceinline__ void load_weights(const Params& p, Walk walk, Work wo
                                              Ring ring) {
   const Weights& weights = p.problem.weights;
   const int buffer_bytes = weight_stage_bytes(C::kFormat, p.rows);
-  // Loads that run ahead of the previous kernel's end delay it, so there are just enough to get started.
-  int ahead = max(1, kHeadStartBytes / buffer_bytes);
   ptx::prefetch_tensormap(&p.weights);
   if (!p.problem.offsets && ptx::elect_sync()) {
-    const int rows = min(p.rows, weights.groups() * kGroupRows - work.first_row);
-    if (rows > 0) ptx::prefetch_l2(weights.rows + work.first_row, rows * sizeof(RowInfo));
 #pragma unroll 1
-    for (int row = 0; row < rows && !p.weights_ready; row += kGroupRows) {
-      const uint8_t* tiles = group_tiles(weights, 0, (work.first_row + row) / kGroupRows, C::kTileBytes);
+    for (int row = 0; row < p.rows && !p.weights_ready; row += kGroupRows) {
+      const int group =
+          min(stored_row<kGroupRows>(p.problem, work.first_row + row) / kGroupRows, weights.groups() - 1);
+      const uint8_t* tiles = group_tiles(weights, 0, group, C::kTileBytes);
+      ptx::prefetch_l2(weights.rows + group * kGroupRows, kGroupRows * sizeof(RowInfo));
       ptx::prefetch_l2(tiles + int64_t(work.k_tiles.begin) * C::kTileBytes,
-                       min(ahead, work.k_tiles.size()) * C::kTileBytes);
+                       min(p.head_start, work.k_tiles.size()) * C::kTileBytes);
     }
   }
-  if (!p.weights_ready) ahead = 0;
+  if (!p.weights_ready) ptx::griddepcontrol_wait();
+  // Until the first input is here, the ring fills no faster than memory delivers. All at once, the weights
+  // would queue ahead of that input, and of the previous kernel's last loads.
+  const uint32_t first_stage = ring.full_barrier();
   int buffer = 0;
+  bool paced = true;
   do {
     if (!ptx::elect_sync()) continue;
-    const int group = work.expert * weights.groups() + work.first_row / kGroupRows;
+    const int group = work.expert * weights.groups() + stored_row(p.problem, work.first_row) / kGroupRows;
 #pragma unroll 1
     for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile) {
-      if (ahead-- == 0) ptx::griddepcontrol_wait();
+      if (paced && buffer >= p.head_start) {
+        const uint32_t start = clock();
+        while ((paced = !ptx::mbarrier_test_wait(first_stage, 0)) &&
+               uint32_t(clock()) - start < p.pace_clocks) {
+        }
+      }
       ring.wait_empty();
       ptx::mbarrier_arrive_expect_tx(ring.full_barrier(), buffer_bytes);
-      ptx::tma_load_3d(smem + p.smem.weights + buffer * buffer_bytes, &p.weights, 0,
-                       k_tile * (C::kTileBytes / 128), group, ring.full_barrier());
+      const uint32_t to = smem + p.smem.weights + buffer * buffer_bytes;
+      const int line = k_tile * (C::kTileBytes / 128);
+      ptx::tma_load_3d(to, &p.weights, 0, line, group, ring.full_barrier());
+      if (p.problem.gate)
+        ptx::tma_load_3d(to + buffer_bytes / 2, &p.weights, 0, line, group + weights.groups() / 2,
+                         ring.full_barrier());
       ring.advance();
-      if (++buffer == p.smem.weight_buffers) buffer = 0;
-      if constexpr (C::kBatchesPerTile == 2) {
+      if (++buffer == p.smem.weight_buffers) buffer = 0, paced = false;
+      if constexpr (C::kStagesPerTile == 2) {
         ring.wait_empty();
         ptx::mbarrier_arrive(ring.full_barrier());
         ring.advance();
       }
     }
-  } while (walk.next(p, C::kTokens, work));
+  } while (walk.next(p, work));
 }
 
-// Stores a warpgroup's buffer of fewer than kStoreTokens tokens.
-__device__ __forceinline__ void store_ragged(const Problem& problem, Range tokens, int first_row,
-                                             uint32_t buffer) {
-  const int unit = threadIdx.x % 8, row = first_row + 8 * unit;
-#pragma unroll 1
-  for (int token = threadIdx.x % 128 / 8; token < tokens.size() && row < problem.weights.n; token += 16) {
-    auto* out = static_cast<uint16_t*>(problem.out) + int64_t(tokens.begin + token) * problem.weights.n + row;
-    *reinterpret_cast<uint4*>(out) = ptx::ld_shared_v4(buffer + token * 128 + (unit ^ token % 8) * 16);
+// After the barriers of the stages and of the briefs.
+__device__ __forceinline__ uint32_t team_barrier(const Params& p, uint32_t smem, int strip) {
+  return smem + p.smem.barriers + (p.stages + WgmmaSmem::kBriefs) * Ring::kBytesPerStage + 8 * strip;
+}
+
+// What the consumers need to know of a tile, in shared memory. The briefing warps stay a tile ahead, so the
+// consumers hold none of it in registers and never wait for global memory.
+struct Brief {
+  Work* work;  // one without tokens is the last
+  RowTerms* terms;
+  uint8_t* top_scales;
+  float* input_scales;
+
+  __device__ Brief(const Params& p, uint8_t* memory, const Ring& briefs) {
+    uint8_t* base = memory + p.smem.briefs + briefs.stage() * p.smem.brief_bytes;
+    work = reinterpret_cast<Work*>(base), terms = reinterpret_cast<RowTerms*>(base + 32);
+    top_scales = base + p.smem.brief_tops,
+    input_scales = reinterpret_cast<float*>(base + p.smem.brief_scales);
   }
+};
+static_assert(sizeof(Work) <= 32);
+
+template <class C>
+__device__ __forceinline__ void write_briefs(const Params& p, Walk walk, Work work, uint8_t* memory,
+                                             Ring briefs) {
+  const Problem& problem = p.problem;
+  const int thread = threadIdx.x % kBriefingThreads;
+  if (!p.weights_ready) ptx::griddepcontrol_wait();
+  do {
+    PendingRow rows[C::kMaxConsumers];
+    constexpr int kScales = ceil_div(C::kTokens, kBriefingThreads);
+    float scales[kScales];
+    const auto row = [&](int i) {
+      return stored_row(problem, work.first_row + min(thread + 64 * i, p.rows - 1));
+    };
+#pragma unroll
+    for (int i = 0; i < C::kMaxConsumers; ++i) rows[i].info = row_info(problem.weights, work.expert, row(i));
+    ptx::griddepcontrol_wait();
+#pragma unroll
+    for (int i = 0; i < C::kMaxConsumers; ++i) rows[i].bias = bias_bits(problem, work.expert, row(i));
+#pragma unroll
+    for (int i = 0; C::kFp8 && i < kScales; ++i)
+      scales[i] = p.input_scales[min(work.tokens.begin + thread + 64 * i, problem.m - 1)];
+
+    briefs.wait_empty();
+    const Brief brief(p, memory, briefs);
+    if (thread == 0) *brief.work = work;
+#pragma unroll
+    for (int i = 0; i < C::kMaxConsumers && 64 * i < p.rows; ++i) {
+      brief.terms[thread + 64 * i] = rows[i].template terms<typename C::Decoder>(problem.dtype);
+      if (C::Decoder::kNeedsTopScale) brief.top_scales[thread + 64 * i] = rows[i].info.top_scale;
+    }
+#pragma unroll
+    for (int i = 0; C::kFp8 && i < kScales; ++i) {
+      if (thread + 64 * i < p.tokens) brief.input_scales[thread + 64 * i] = scales[i];
+    }
+    ptx::mbarrier_arrive(briefs.full_barrier());
+    briefs.advance();
+  } while (walk.next(p, work));
+  if (!p.tma_store) return;
+  briefs.wait_empty();
+  if (thread == 0) Brief(p, memory, briefs).work->tokens = {};
+  ptx::mbarrier_arrive(briefs.full_barrier());
+}
+
+// Stores a warpgroup's buffer where TMA cannot: if it is gated, or its last tokens are another tile's.
+__device__ __forceinline__ void store_by_threads(const Problem& problem, Range tokens, int first_row,
+                                                 uint32_t buffer, Dtype dtype) {
+  const auto staged = [&](int token, int unit) {
+    return ptx::ld_shared_v4(buffer + token * 128 + (unit ^ token % 8) * 16);
+  };
+  if (problem.gate) {
+    const int token = threadIdx.x % 128 / 4, eight = threadIdx.x % 4, unit = eight / 2 * 4 + eight % 2;
+    const uint4 outputs = gated(problem.gate, staged(token, unit), staged(token, unit + 2), dtype);
+    if (token < tokens.size())
+      store_outputs<true>(problem, tokens.begin + token, first_row / 2 + 8 * eight, outputs);
+    return;
+  }
+#pragma unroll 1
+  for (int token = threadIdx.x % 128 / 8; token < tokens.size(); token += 16)
+    store_outputs<true>(problem, tokens.begin + token, first_row + threadIdx.x % 8 * 8,
+                        staged(token, threadIdx.x % 8));
 }
 
 // A warpgroup transposes its 64 rows through shared memory, a few tokens at a time, and TMA stores them.
 template <class C, Dtype kDtype>
-__device__ __forceinline__ void store_by_tma(const Params& p, const Work& work, const typename C::Sums& sums,
-                                             RowTerms low, RowTerms high, const float* input_scales,
-                                             uint32_t smem, int warp, int& turn) {
-  constexpr int kBlocks = WgmmaSmem::kStoreTokens / 8;
-  const int lane = threadIdx.x % 32, warpgroup = warp / 4;
+__device__ __forceinline__ void store_tile(const Params& p, const Work& work, const typename C::Sums& sums,
+                                           RowTerms low, RowTerms high, const float* input_scales,
+                                           uint32_t smem, int warp, int& turn) {
+  constexpr int kBlocks = WgmmaSmem::kStoreTokens / 8, kRounds = C::kTokens / WgmmaSmem::kStoreTokens;
+  const int lane = threadIdx.x % 32, warpgroup = warp / 4, row = work.first_row + 64 * warpgroup;
   const uint32_t lane_offset =
       (lane / 16 * 8 + lane % 8) * 128 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
   const bool leader = threadIdx.x % 128 == 0;
+  const auto buffer = [&](int round) {
+    return smem + p.smem.stores +
+           (warpgroup * WgmmaSmem::kStoreBuffers + unsigned(turn + round) % WgmmaSmem::kStoreBuffers) *
+               WgmmaSmem::kStoreBytes;
+  };
+  const auto tokens_from = [&](int round) {
+    return Range{work.tokens.begin + round * WgmmaSmem::kStoreTokens, work.tokens.end};
+  };
+  const int rounds = ceil_div(work.tokens.size(), WgmmaSmem::kStoreTokens);
+  const int by_tma = p.problem.gate                   ? 0
+                     : work.tokens.end == p.problem.m ? rounds
+                                                      : work.tokens.size() / WgmmaSmem::kStoreTokens;
 #pragma unroll
-  for (int first = 0; first < C::kTokens / 8; first += kBlocks) {
+  for (int round = 0; round < kRounds; ++round) {
+    if (round > 0 && round >= rounds) break;
     uint32_t pairs[kBlocks][2];
 #pragma unroll
     for (int i = 0; i < kBlocks; ++i) {
+      const int index = round * kBlocks + i;
       const float2 scale =
-          C::kFp8 ? reinterpret_cast<const float2*>(input_scales)[4 * (first + i) + lane % 4] : float2{1, 1};
-      const float (&block)[4] = sums[first + i];
+          C::kFp8 ? reinterpret_cast<const float2*>(input_scales)[4 * index + lane % 4] : float2{1, 1};
+      const float (&block)[4] = sums[index];
       pairs[i][0] = narrow_pair(low.apply(block[0], scale.x), low.apply(block[1], scale.y), kDtype);
       pairs[i][1] = narrow_pair(high.apply(block[2], scale.x), high.apply(block[3], scale.y), kDtype);
     }
-    const uint32_t buffer =
-        smem + p.smem.stores + (warpgroup * WgmmaSmem::kStoreBuffers + turn) * WgmmaSmem::kStoreBytes;
-    turn = (turn + 1) % WgmmaSmem::kStoreBuffers;
 #pragma unroll
     for (int i = 0; i < kBlocks; i += 2) {
-      ptx::stmatrix_x4_trans(buffer + i * 8 * 128 + lane_offset,
+      ptx::stmatrix_x4_trans(buffer(round) + i * 8 * 128 + lane_offset,
                              {pairs[i][0], pairs[i][1], pairs[i + 1][0], pairs[i + 1][1]});
     }
     ptx::fence_proxy_async();
     // One barrier says both that this buffer is written and that the next one has been read.
     if (leader) ptx::cp_async_bulk_wait_group_read<WgmmaSmem::kStoreBuffers - 2>();
     ptx::bar_sync(2 + warpgroup, 128);
-    const int token = work.tokens.begin + 8 * first, row = work.first_row + 64 * warpgroup;
-    if (p.problem.offsets && token + WgmmaSmem::kStoreTokens > work.tokens.end) {
-      // TMA would write on into the next expert's rows.
-      store_ragged(p.problem, {token, work.tokens.end}, row, buffer);
-      if (leader) ptx::cp_async_bulk_commit_group();
-      return;
-    }
     if (leader) {
-      p.problem.accumulate ? ptx::tma_reduce_add_2d(&p.output, row, token, buffer)
-                           : ptx::tma_store_2d(&p.output, row, token, buffer);
+      const int token = tokens_from(round).begin;
+      if (round < by_tma)
+        p.problem.accumulate ? ptx::tma_reduce_add_2d(&p.output, row, token, buffer(round))
+                             : ptx::tma_store_2d(&p.output, row, token, buffer(round));
       ptx::cp_async_bulk_commit_group();
     }
+    // Threads take two buffers at a time, which halves the copies of this code.
+    if (round % 2 == 1 && round + 1 < kRounds && round + 1 < rounds && by_tma == 0) {
+#pragma unroll 1
+      for (int past = round - 1; past <= round; ++past)
+        store_by_threads(p.problem, tokens_from(past), row, buffer(past), kDtype);
+    }
   }
+#pragma unroll 1
+  for (int past = max(by_tma, (rounds - 1) / 2 * 2); past < rounds; ++past)
+    store_by_threads(p.problem, tokens_from(past), row, buffer(past), kDtype);
+  turn += rounds;
+}
+
+// Adds up the parts of a tile's K, and stores the result. The inbox overlays the ring, so this ends the CTA's
+// work.
+template <class C>
+__device__ __forceinline__ void reduce_tile(const Params& p, const Brief& brief, const typename C::Sums& sums,
+                                            uint32_t smem, int strip, int way) {
+  constexpr int kUnit = WgmmaSmem::kStoreTokens / 8;
+  const int threads = 2 * p.rows * p.ways;
+  if (p.split_k > 1 || p.multicast > 1) ptx::barrier_cluster_arrive_relaxed();
+  const Walk walk(p);
+  const Team team{
+      strip, way, p.ways, walk.k_part, p.split_k, walk.pair_rank, p.multicast, team_barrier(p, smem, strip)};
+  const Work& work = *brief.work;
+  const Output<1> output(p.problem, work.tokens, work.first_row + 16 * strip,
+                         brief.terms[16 * strip + threadIdx.x % 16], C::kFp8 ? p.problem.dtype : C::kDtype);
+  Reducer<true, C::kTokens / 8 / kUnit, kUnit> reducer(team, ceil_div(work.tokens.size(), 8 * kUnit), smem);
+  p.split_k > 1 || p.multicast > 1 ? ptx::barrier_cluster_wait() : ptx::bar_sync(1, threads);
+  reducer.run(sums, threads, [&](int unit, const auto& totals) {
+    output.write([&](auto store) {
+#pragma unroll
+      for (int i = 0; i < kUnit; ++i) {
+        store(kUnit * unit + i, totals + i,
+              C::kFp8 ? fragment_scales(brief.input_scales, kUnit * unit + i) : float2{1, 1});
+      }
+    });
+  });
 }
 
 template <class C>
-__device__ __forceinline__ void consume(const Params& p, Walk walk, Work work, uint8_t* memory, Ring ring,
-                                        int warp) {
-  using Decoder = typename C::Decoder;
-  const Problem& problem = p.problem;
+__device__ __forceinline__ void consume(const Params& p, uint8_t* memory, Ring ring, Ring briefs, int warp) {
   const uint32_t smem = ptx::shared_address(memory);
-  const Dtype dtype = C::kFp8 ? problem.dtype : C::kDtype;
-  const int way = __shfl_sync(~0u, divide_small(warp, p.rows / 16), 0), strip = warp - way * (p.rows / 16);
-  const Team team{strip,       way,
-                  p.ways,      walk.k_part,
-                  p.split_k,   walk.pair_rank,
-                  p.multicast, smem + p.smem.barriers + p.stages * Ring::kBytesPerStage + 8 * strip};
-  Multiplier<C> multiplier(p, walk.k_part * p.multicast, smem, ring, strip, way);
-  float* input_scales = reinterpret_cast<float*>(memory + p.smem.input_scales) + warp / 4 * C::kTokens;
-  // With no bias, the inputs' arrival is proof enough that the previous kernel has ended.
-  if (!p.weights_ready || problem.bias) ptx::griddepcontrol_wait();
+  const auto uniform = [](int value) { return __shfl_sync(~0u, value, 0); };
+  const int way = uniform(divide_small(warp, p.rows / 16)), strip = warp - way * (p.rows / 16);
+  const int row = 16 * strip + threadIdx.x % 32 / 4;
+  Multiplier<C> multiplier(p, Walk(p).k_part * p.multicast, smem, ring, strip, way);
+  ptx::griddepcontrol_wait();
 
-  int turn = 0;
-  do {
-    const int first_row = work.first_row + 16 * strip;
-    LaneRows rows(problem.weights, work.expert, first_row);
-    rows.load_bias(problem, work.expert, first_row);
-    const int k_tiles = __shfl_sync(~0u, divide_small(work.k_tiles.size() - way + p.ways - 1, p.ways), 0);
+  for (int turn = 0;; ptx::mbarrier_arrive(briefs.empty_barrier()), briefs.advance()) {
+    briefs.wait_full();
+    const Brief brief(p, memory, briefs);
+    const int tokens = uniform(brief.work->tokens.size());
+    if (tokens == 0) break;
+    const int k_tiles = uniform(divide_small(brief.work->k_tiles.size() - way + p.ways - 1, p.ways));
     typename C::Sums sums = {};
     ptx::pin(sums);
-    multiplier.run(sums, rows.decoder<Decoder>(0), k_tiles);
+    multiplier.run(sums, {{.top_scale = brief.top_scales[row]}, {.top_scale = brief.top_scales[row + 8]}},
+                   k_tiles, tokens);
 
-    ptx::griddepcontrol_wait();
-    // The last wgmmas are still running, which hides some of this.
-    const RowTerms terms = rows.terms<Decoder>(dtype);
-    if constexpr (C::kFp8) {
-#pragma unroll
-      for (int token = threadIdx.x % 128, i = 0; i < ceil_div(C::kTokens, 128); ++i, token += 128) {
-        if (token < C::kTokens)
-          input_scales[token] = p.input_scales[min(work.tokens.begin + token, problem.m - 1)];
-      }
-      ptx::bar_sync(2 + warp / 4, 128);
-    }
-    multiplier.drain(sums);
-
+    if (!p.tma_store) return reduce_tile<C>(p, brief, sums, smem, strip, way);
+    const Work work = *brief.work;
     if (work.slot >= 0) {
       float4* part = p.parts.at(work.slot, 0, strip);
 #pragma unroll
       for (int block = 0; block < C::kTokens / 8; ++block, part += 32 * p.parts.strips)
-        ptx::st_global_v4(part, sums[block]);
-      continue;
-    }
-    if (!p.tma_store) {
-      // The inbox overlays the ring, so this ends the CTA's work.
-      const int threads = 2 * p.rows * p.ways;
-      const bool clustered = p.split_k * p.multicast > 1;
-      if (clustered) ptx::barrier_cluster_arrive_relaxed();
-      const Output<1> output(problem, work.tokens, first_row, terms, dtype);
-      constexpr int kUnit = WgmmaSmem::kStoreTokens / 8;
-      Reducer<true, C::kTokens / 8 / kUnit, kUnit> reducer(team, ceil_div(work.tokens.size(), 8 * kUnit),
-                                                           smem);
-      clustered ? ptx::barrier_cluster_wait() : ptx::bar_sync(1, threads);
-      return reducer.run(sums, threads, [&](int unit, const auto& totals) {
-        output.write([&](auto store) {
-#pragma unroll
-          for (int i = 0; i < kUnit; ++i) {
-            store(0, kUnit * unit + i, totals[i],
-                  C::kFp8 ? fragment_scales(input_scales, kUnit * unit + i) : float2{1, 1});
-          }
-        });
-      });
-    }
-    const RowTerms low = fragment_terms(terms, 0, 0), high = fragment_terms(terms, 0, 1);
-    if (dtype == Dtype::kBf16) {
-      store_by_tma<C, Dtype::kBf16>(p, work, sums, low, high, input_scales, smem, warp, turn);
+        if (8 * block < tokens) ptx::st_global_v4(part, sums[block]);
+    } else if ((C::kFp8 ? p.problem.dtype : C::kDtype) == Dtype::kBf16) {
+      store_tile<C, Dtype::kBf16>(p, work, sums, brief.terms[row], brief.terms[row + 8], brief.input_scales,
+                                  smem, warp, turn);
     } else {
-      store_by_tma<C, Dtype::kFp16>(p, work, sums, low, high, input_scales, smem, warp, turn);
+      store_tile<C, Dtype::kFp16>(p, work, sums, brief.terms[row], brief.terms[row + 8], brief.input_scales,
+                                  smem, warp, turn);
     }
-  } while (walk.next(p, C::kTokens, work));
+  }
   // Shared memory must outlive the stores' reads and the other CTA's arrivals.
   if (p.multicast > 1) ptx::barrier_cluster_arrive_relaxed();
   ptx::cp_async_bulk_wait_group_read<0>();
@@ -283,29 +380,35 @@ __global__ void __launch_bounds__(C::kMaxThreads, C::kCtasPerSm)
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), strips = p.rows / 16,
             consumer_warps = strips * p.ways;
   const uint32_t barriers = ptx::shared_address(smem) + p.smem.barriers;
-  const Ring ring(barriers, p.stages);
+  const Ring ring(barriers, p.stages), briefs(barriers + p.stages * Ring::kBytesPerStage, WgmmaSmem::kBriefs);
   // A warp's lanes would set up barriers one after the other, so each warp takes a few.
   if (ptx::elect_sync()) {
 #pragma unroll 1
     for (int stage = warp; stage < p.stages; stage += consumer_warps + 4)
       ring.init_stage(stage, 2, strips * p.multicast);
-    if (warp < strips) ptx::mbarrier_init(barriers + p.stages * Ring::kBytesPerStage + 8 * warp, 1);
+    if (warp < strips) ptx::mbarrier_init(team_barrier(p, ptx::shared_address(smem), warp), 1);
+    if (warp >= consumer_warps + 2) briefs.init_stage(warp % 2, kBriefingThreads, 32 * consumer_warps);
     ptx::fence_mbarrier_init();
   }
   if (p.multicast > 1) ptx::barrier_cluster_arrive_relaxed();
   const Walk walk(p);
-  const Work work = walk.work(p, C::kTokens);
+  const Work work = walk.work(p);
   if (p.multicast > 1) ptx::barrier_cluster_wait();
   if (work.tokens.size() == 0) return;
   __syncthreads();
 
   if (warp >= consumer_warps) {
     ptx::setmaxnreg_dec<C::kProducerRegisters>();
-    if (warp == consumer_warps) load_input<C>(p, walk, work, ptx::shared_address(smem), ring);
-    if (warp == consumer_warps + 1) load_weights<C>(p, walk, work, ptx::shared_address(smem), ring);
+    if (warp == consumer_warps) {
+      load_input<C>(p, walk, work, ptx::shared_address(smem), ring);
+    } else if (warp == consumer_warps + 1) {
+      load_weights<C>(p, walk, work, ptx::shared_address(smem), ring);
+    } else {
+      write_briefs<C>(p, walk, work, smem, briefs);
+    }
   } else {
     ptx::setmaxnreg_inc<C::kConsumerRegisters>();
-    consume<C>(p, walk, work, smem, ring, warp);
+    consume<C>(p, smem, ring, briefs, warp);
   }
 }
 
@@ -325,20 +428,24 @@ void run_wgmma(const Call& call) {
   const bool persistent = wgmma_is_persistent(plan.ways * plan.split_k, weights.n);
   Params p{.problem = problem,
            .order = {ceil_div(weights.n, plan.rows * plan.multicast),
-                     count_token_tiles(problem.m, problem.experts, plan.tokens)},
+                     count_token_tiles(problem.m, problem.experts, plan.tokens),
+                     problem.offsets ? 1 : kTokenTilesInFlight},
            .smem = WgmmaSmem(weights.format, fp8, plan.rows, plan.tokens, plan.ways, plan.split_k,
                              plan.stages, persistent),
+           .tokens = plan.tokens,
+           .split_k = plan.split_k,
            .rows = plan.rows,
            .ways = plan.ways,
            .stages = plan.stages,
-           .split_k = plan.split_k,
            .multicast = plan.multicast,
            .tma_store = persistent,
            .weights_ready = call.weights_ready || fp8};
-  if (problem.offsets) p.order.band = 1;
   const int whole_tiles =
       plan.k_parts > 1 ? p.order.count() / call.card.sms * call.card.sms : p.order.count();
   p.parts = make_parts(call, whole_tiles, p.order.count() - whole_tiles);
+  p.cut_tiles = std::max(p.parts.tiles, 1);
+  // After an E4M3 GEMM most likely comes another rounding kernel, which starts early only for a few rows.
+  p.releases_early = !fp8 || p.parts.tiles || rounds_in_one_wave(call);
   p.items = whole_tiles + p.parts.tiles * p.parts.count;
   // Rows past the input's end cost TMA more than real ones.
   const int box_tokens = plan.multicast == 1 ? std::min(plan.tokens, problem.m) : plan.tokens;
@@ -351,44 +458,50 @@ void run_wgmma(const Call& call) {
                        CU_TENSOR_MAP_SWIZZLE_128B);
   p.input_scales = input.scales;
   const int lines = tile_bytes(weights.format) / 128;
-  p.weights = tensor_map(weights.tiles,
-                         {{128, 1, 128},
-                          {weights.k_tiles * lines, 128, lines},
-                          {int64_t(problem.experts) * weights.groups(),
-                           int64_t(weights.k_tiles) * lines * 128, plan.rows / kGroupRows}},
-                         CU_TENSOR_MAP_SWIZZLE_NONE);
+  p.weights =
+      tensor_map(weights.tiles,
+                 {{128, 1, 128},
+                  {weights.k_tiles * lines, 128, lines},
+                  {int64_t(problem.experts) * weights.groups(), int64_t(weights.k_tiles) * lines * 128,
+                   plan.rows / kGroupRows / (problem.gate ? 2 : 1)}},
+                 CU_TENSOR_MAP_SWIZZLE_NONE);
   const int cluster = plan.split_k * plan.multicast;
-  const bool sharing = !fp8 && plan.tokens == kWgmmaSharingTokens && plan.rows * plan.ways <= 128 &&
+  const bool sharing = !fp8 && plan.tokens <= kWgmmaSharingTokens && plan.rows * plan.ways <= 128 &&
                        p.smem.total <= half_of_smem(call.card.smem_bytes);
   int clusters = p.items;
   if (p.tma_store) {
-    p.output = tensor_map(problem.out,
-                          {{weights.n, 2, 64}, {problem.m, int64_t(weights.n) * 2, WgmmaSmem::kStoreTokens}},
-                          CU_TENSOR_MAP_SWIZZLE_128B, problem.dtype);
+    if (!problem.gate)
+      p.output = tensor_map(
+          problem.out, {{weights.n, 2, 64}, {problem.m, int64_t(weights.n) * 2, WgmmaSmem::kStoreTokens}},
+          CU_TENSOR_MAP_SWIZZLE_128B, problem.dtype);
     clusters = std::min(clusters, call.card.cluster_sms[cluster - 1] / cluster * (sharing ? 2 : 1));
   }
+  const int buffer_bytes = weight_stage_bytes(weights.format, plan.rows);
+  const int streams =
+      ceil_div(clusters * cluster, problem.offsets ? 1 : std::min(p.order.token_tiles, kTokenTilesInFlight));
+  p.head_start = std::max(1, kHeadStartBytes / buffer_bytes);
+  p.pace_clocks =
+      kPaceSlack * buffer_bytes * streams * call.card.clock_mhz / (1000.0f * call.card.memory_gb_per_s);
   const Launch how{.grid = dim3(clusters * cluster),
                    .threads = 2 * plan.rows * plan.ways + 128,
                    .smem_bytes = p.smem.total,
                    .cluster = cluster,
                    .overlap = true,
                    .stream = call.stream};
-  select_format(weights.format, [&](auto format) {
-    if (fp8) {
-      select<64, 96, 128, 160, 192, 224, 256>(plan.tokens, [&](auto tokens) {
-        launch_wgmma<Config<Operand::kE4m3, format(), tokens()>>(call, how, p);
-      });
-      return;
+  const auto launch_for = [&](auto operand, auto format) {
+    constexpr bool kFp8 = operand() == Operand::kE4m3;
+    if constexpr (!kFp8) {
+      if (sharing) return launch_wgmma<Config<operand(), format(), kWgmmaSharingTokens, 2>>(call, how, p);
     }
-    select_dtype(problem.dtype, [&](auto dtype) {
-      constexpr Operand kOperand = dtype() == Dtype::kBf16 ? Operand::kBf16 : Operand::kFp16;
-      if (sharing) {
-        return launch_wgmma<Config<kOperand, format(), kWgmmaSharingTokens, 2>>(call, how, p);
-      }
-      select<64, 96, 128, 160, 192, 224, 256>(plan.tokens, [&](auto tokens) {
-        launch_wgmma<Config<kOperand, format(), tokens()>>(call, how, p);
-      });
+    select<64, 128, 192, 256>(round_up(plan.tokens, kWgmmaTokenClass), [&](auto tokens) {
+      launch_wgmma<Config<operand(), format(), tokens()>>(call, how, p);
     });
+  };
+  const Operand operand = fp8                             ? Operand::kE4m3
+                          : problem.dtype == Dtype::kBf16 ? Operand::kBf16
+                                                          : Operand::kFp16;
+  select<Operand::kBf16, Operand::kFp16, Operand::kE4m3>(operand, [&](auto operand) {
+    select_format(weights.format, [&](auto format) { launch_for(operand, format); });
   });
 }
 

@@ -24,7 +24,7 @@ struct Config {
   static constexpr int kTokens = kTokens_;
 
   using Decoder = std::conditional_t<kFp8, Decoder8<kFormat>, Decoder16<kDtype, kFormat>>;
-  using Sums = float[2][kTokens / 8][4];
+  using Sums = float[kTokens / 8][2][4];
   static constexpr int kTileBytes = tile_bytes(kFormat);
   static constexpr int kUnits = kFp8 ? 8 : 16;  // of 16 bytes, in one token's k tile
 #ifdef __CUDA_ARCH__
@@ -75,14 +75,16 @@ __device__ __forceinline__ void copy_stage(const Params& p, Range tokens, const 
 template <class C>
 __device__ __forceinline__ void multiply_stage(typename C::Sums& sums,
                                                const typename C::Decoder (&decoders)[2], uint32_t input_stage,
-                                               uint32_t weight_stage) {
+                                               uint32_t weight_stage, int first_row,
+                                               StripSteps<int> strip_steps) {
   const int lane = threadIdx.x % 32, row = lane / 4, chunk = lane % 4;
   uint4 codes[4], fragments[2][4];
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    codes[i] = ptx::ld_shared_v4(weight_stage + chunk_offset(row, chunk) + 8 * i * kRowBytes);
-  const uint4 words = ptx::ld_shared_v4(weight_stage + chunk_scale_offset(C::kFormat, row, chunk));
-  const uint2 scale_words[2] = {{words.x, words.y}, {words.z, words.w}};
+    codes[i] = ptx::ld_shared_v4(weight_stage + chunk_offset(first_row + row, chunk) +
+                                 i / 2 * strip_steps.codes + i % 2 * 8 * kRowBytes);
+  const uint32_t scales = weight_stage + chunk_scale_offset(C::kFormat, first_row + row, chunk);
+  const uint2 scale_words[] = {ptx::ld_shared_v2(scales), ptx::ld_shared_v2(scales + strip_steps.scales)};
 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -109,15 +111,15 @@ __device__ __forceinline__ void multiply_stage(typename C::Sums& sums,
         const uint4 b = ptx::ldmatrix_x4(inputs + C::input_offset(lane % 8, 4 * half + lane / 8));
 #pragma unroll
         for (int strip = 0; strip < 2; ++strip) {
-          ptx::mma_m16n8k32_e4m3(sums[strip][block], fragments[strip][2 * half], b.x, b.y);
-          ptx::mma_m16n8k32_e4m3(sums[strip][block], fragments[strip][2 * half + 1], b.z, b.w);
+          ptx::mma_m16n8k32_e4m3(sums[block][strip], fragments[strip][2 * half], b.x, b.y);
+          ptx::mma_m16n8k32_e4m3(sums[block][strip], fragments[strip][2 * half + 1], b.z, b.w);
         }
       } else {
         const uint4 first = ptx::ld_shared_v4(inputs + C::input_offset(row, 4 * chunk + 2 * half));
         const uint4 second = ptx::ld_shared_v4(inputs + C::input_offset(row, 4 * chunk + 2 * half + 1));
 #pragma unroll
         for (int strip = 0; strip < 2; ++strip)
-          mma_block<C::kDtype>(sums[strip][block], fragments[strip], first, second);
+          mma_block<C::kDtype>(sums[block][strip], fragments[strip], first, second);
       }
     }
   }
@@ -129,7 +131,8 @@ __device__ __forceinline__ float2 input_scales(const Params& p, Range tokens, in
 }
 
 template <class C>
-__global__ void __launch_bounds__(kMaxThreads, C::kTokens <= 32 ? 2 : 1) tiled_kernel(const Params p) {
+__global__ void __launch_bounds__(kMaxThreads, C::kTokens <= 32 ? 2 : 1)
+    tiled_kernel(const __grid_constant__ Params p) {
   if constexpr (C::kRunsHere) {
     using Decoder = typename C::Decoder;
     extern __shared__ __align__(128) uint8_t smem[];
@@ -144,15 +147,17 @@ __global__ void __launch_bounds__(kMaxThreads, C::kTokens <= 32 ? 2 : 1) tiled_k
     const int first_row = index.row * rows + warp * kGroupRows;
     const Dtype dtype = C::kFp8 ? problem.dtype : C::kDtype;
     const Range k_tiles = share(weights.k_tiles, blockIdx.y, p.parts.count);
-    const uint8_t* tiles = group_tiles(weights, expert, first_row / kGroupRows, C::kTileBytes);
+    const uint8_t* tiles =
+        group_tiles(weights, expert, stored_row<kGroupRows>(problem, first_row) / kGroupRows, C::kTileBytes);
 
     const TiledSmem layout(C::kFormat, C::kFp8, rows, C::kTokens, p.stages);
     const auto input_stage = [&](int stage) { return ptx::shared_address(smem) + stage * layout.stage; };
-    const auto weight_stage = [&](int stage) {
-      return input_stage(stage) + layout.input_stage + warp * C::kTileBytes;
+    const auto weight_stage = [&](int stage, int group) {
+      return input_stage(stage) + layout.input_stage + group * C::kTileBytes;
     };
+    const StripPlace strip = first_strip(problem, warp);
 
-    LaneRows lane_rows(weights, expert, first_row);
+    LaneRows lane_rows(problem, expert, first_row);
     lane_rows.load_bias(problem, expert, first_row);
     const Decoder decoders[2] = {lane_rows.decoder<Decoder>(0), lane_rows.decoder<Decoder>(1)};
 
@@ -163,26 +168,32 @@ __global__ void __launch_bounds__(kMaxThreads, C::kTokens <= 32 ? 2 : 1) tiled_k
       ptx::cp_async_wait_pending(p.stages - 2);
       __syncthreads();
       if (const int ahead = k_tile + p.stages - 1; ahead < k_tiles.end) {
-        copy_stage<C>(p, tokens, tiles, ahead, input_stage(filling), weight_stage(filling));
+        copy_stage<C>(p, tokens, tiles, ahead, input_stage(filling), weight_stage(filling, warp));
       }
       ptx::cp_async_commit_group();
       if (++filling == p.stages) filling = 0;
       if (k_tile >= k_tiles.begin)
-        multiply_stage<C>(sums, decoders, input_stage(filling), weight_stage(filling));
+        multiply_stage<C>(sums, decoders, input_stage(filling), weight_stage(filling, strip.group), strip.row,
+                          {problem, C::kTileBytes});
     }
 
     const Output<2> output(problem, tokens, first_row, lane_rows.terms<Decoder>(dtype), dtype);
+    const auto for_each_block = [&](auto use) {
 #pragma unroll
-    for (int i = 0; i < 2 * C::kTokens / 8; ++i) {
-      const int strip = i % 2, block = i / 2;
-      const float (&fragment)[4] = sums[strip][block];
-      if (8 * block >= tokens.size()) break;
-      if (p.parts.count == 1) {
-        output.write([&](auto store) { store(strip, block, fragment, input_scales<C>(p, tokens, block)); });
-      } else {
-        ptx::st_global_v4(p.parts.at(blockIdx.y * gridDim.x + blockIdx.x, block, 2 * warp + strip), fragment);
+      for (int block = 0; block < C::kTokens / 8; ++block) {
+        if (8 * block >= tokens.size()) break;
+        use(block);
       }
+    };
+    if (p.parts.count == 1) {
+      return output.write([&](auto store) {
+        for_each_block([&](int block) { store(block, sums[block], input_scales<C>(p, tokens, block)); });
+      });
     }
+    for_each_block([&](int block) {
+      float4* part = p.parts.at(blockIdx.y * gridDim.x + blockIdx.x, block, 2 * warp);
+      ptx::st_global_v4(part, sums[block][0]), ptx::st_global_v4(part + 32, sums[block][1]);
+    });
   }
 }
 

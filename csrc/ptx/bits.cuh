@@ -26,6 +26,15 @@ __device__ __forceinline__ float ex2(float x) {
   return result;
 }
 
+__device__ __forceinline__ float rcp(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// `word >> 16`, on the multiplier's pipe in place of the busier integer one.
+__device__ __forceinline__ uint32_t high_half(uint32_t word) { return __dp2a_lo(word, 0x100u, 0u); }
+
 // The next three need sm_89.
 __device__ __forceinline__ uint32_t cvt_f16x2_e4m3x2(uint16_t bytes) {
   uint32_t result;

@@ -103,6 +103,17 @@ __device__ __forceinline__ void tma_load_4d(uint32_t destination, const CUtensor
       : "memory");
 }
 
+template <int kCtas>
+__device__ __forceinline__ void tma_load_5d(uint32_t destination, const CUtensorMap* map, const int (&at)[5],
+                                            uint32_t barrier, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.cta_group::%9.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(destination),
+      "l"(map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier), "l"(policy),
+      "n"(kCtas)
+      : "memory");
+}
+
 // Writes to both CTAs of a pair, and counts the bytes of both on `barrier`.
 __device__ __forceinline__ void tma_load_4d_to_pair(uint32_t destination, const CUtensorMap* map, int4 at,
                                                     uint32_t barrier) {

@@ -11,15 +11,15 @@
 namespace tcgen::cuda {
 namespace {
 
-template <Dtype kDtype>
+template <Dtype kDtype, bool kNamesBarriers>
 __global__ void __launch_bounds__(kMaxRowThreads)
-    fp8_input_kernel(const Problem problem, uint8_t* rounded, float* scales) {
+    fp8_input_kernel(const Problem problem, uint8_t* rounded, float* scales, const bool early) {
 #if __CUDA_ARCH__ >= 890
   const auto* x = static_cast<const uint16_t*>(problem.x) + blockIdx.x * problem.x_stride;
   const int pieces = problem.weights.k_tiles * (kTileK / 16);
   rounded += int64_t(blockIdx.x) * pieces * 16;
+  begin_rounding<kNamesBarriers>(early);
   ptx::griddepcontrol_wait();
-  ptx::griddepcontrol_launch_dependents();
 
   const auto load = [&](int piece) { return load_piece(x, piece, problem.k); };
   Piece held[kHeldPieces];
@@ -47,12 +47,11 @@ Input prepare_input(const Call& call) {
   auto* scales = reinterpret_cast<float*>(rounded + fp8_scales_offset(problem.m, k_tiles));
   const Input input{rounded, k_tiles * kTileK, k_tiles * kTileK, scales};
   if (call.prologue) return round_prologue(call, rounded, scales), input;
-  const int threads = row_threads(k_tiles * (kTileK / 16));
   select_dtype(problem.dtype, [&](auto dtype) {
-    raise_smem_limit<fp8_input_kernel<dtype()>>();
-    launch<fp8_input_kernel<dtype()>>(
-        {.grid = dim3(problem.m), .threads = threads, .overlap = call.overlap(), .stream = call.stream},
-        problem, rounded, scales);
+    plan_rounding(call, [&](auto names_barriers, const Launch& how, bool early) {
+      raise_smem_limit<fp8_input_kernel<dtype(), names_barriers()>>();
+      launch<fp8_input_kernel<dtype(), names_barriers()>>(how, problem, rounded, scales, early);
+    });
   });
   return input;
 }

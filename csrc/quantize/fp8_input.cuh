@@ -2,7 +2,10 @@
 #pragma once
 
 #include "common/decode.cuh"
+#include "common/launch.cuh"
+#include "gemm/kernels.h"
 #include "ptx/memory.cuh"
+#include "ptx/sync.cuh"
 
 namespace tcgen::cuda {
 
@@ -24,6 +27,34 @@ __device__ __forceinline__ Piece load_piece(const uint16_t* row, int index, int 
 
 inline int row_threads(int pieces, int pieces_each = kHeldPieces) {
   return std::min(kMaxRowThreads, round_up(ceil_div(pieces, pieces_each), 32));
+}
+
+// A rounding kernel that follows a GEMM releases the next GEMM at once, which then sets itself up meanwhile.
+// But early CTAs all crowd onto the first SMs that have room. Short rows fit beside a GEMM's CTA, and hold an
+// SM to kEarlyRowsPerSm by each naming 16 of its 64 barriers. Long ones do not fit, and claim shared memory.
+// Calls use(names_barriers, launch, early), where the first is an std::bool_constant.
+template <class Use>
+void plan_rounding(const Call& call, Use use) {
+  constexpr int kMaxThreadsBesideGemm = 256, kReservedBytes = 2048;
+  const int m = call.problem.m, threads = row_threads(call.problem.weights.k_tiles * (kTileK / 16));
+  const bool spreads = call.overlap() && rounds_in_one_wave(call), is_long = threads > kMaxThreadsBesideGemm;
+  const int claim =
+      spreads && is_long ? call.card.smem_bytes / (ceil_div(m, call.card.sms) + 1) + kReservedBytes : 0;
+  const Launch how{.grid = dim3(m),
+                   .threads = threads,
+                   .smem_bytes = claim,
+                   .overlap = call.overlap(),
+                   .stream = call.stream};
+  select<false, true>(spreads && !is_long, [&](auto names_barriers) {
+    use(names_barriers, how, call.weights_ready && !call.follows_small_kernel);
+  });
+}
+
+template <bool kNamesBarriers>
+__device__ __forceinline__ void begin_rounding(bool early) {
+  if (!early) ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+  if (kNamesBarriers) ptx::bar_sync(15, blockDim.x);
 }
 
 // for_each_piece(use) calls use(index, piece) for this thread's pieces.

@@ -49,29 +49,34 @@ def _join(layers: Sequence[Any]) -> fused.Packed | None:
 
 
 class Projection:
-    """Gives the outputs of `layers` side by side, for inference.
+    """Gives the outputs of `layers` side by side, for inference; with an `activation`, the first gates the second.
 
     FP4 layers of one kind move into one buffer and stay ordinary layers, each with a view of its part. Any others are
     called in turn.
     """
 
-    def __init__(self, *layers: nn.Module) -> None:
-        self._layers = layers
+    def __init__(self, *layers: nn.Module, activation: str = "") -> None:
+        self._layers, self._activation = layers, activation
         self.joined = _join(layers)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.joined:
-            return ops.linear(x, *self.joined)
+            return (
+                fused.gated_linear(x, self.joined, self._activation)
+                if self._activation
+                else ops.linear(x, *self.joined)
+            )
         outputs = [layer(x) for layer in self._layers]
-        return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0].contiguous()
+        whole = torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0].contiguous()
+        return fused.gate(whole, self._activation) if self._activation else whole
 
     def after_norm(self, x: Tensor, residual: Tensor | None, norm: fused.Norm) -> Tensor:
         if self.joined:
-            return fused.norm_linear(x, residual, norm, self.joined)
+            return fused.norm_linear(x, residual, norm, self.joined, self._activation)
         return self(fused.add_rms_norm(x, residual, norm))
 
-    def add_to(self, total: Tensor, x: Tensor, activation: str = "") -> None:
+    def add_to(self, total: Tensor, x: Tensor) -> None:
         if self.joined:
-            fused.add_linear(total, x, self.joined, activation)
+            fused.add_linear(total, x, self.joined)
         else:
-            total += self(fused.gate(x, activation) if activation else x)
+            total += self(x)

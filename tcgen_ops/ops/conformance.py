@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from tcgen_ops.formats import FORMATS, QuantizedWeight, simulate_fp4_input, simulate_fp8_input, simulate_fp8_weight
 from tcgen_ops.ops import first_use, fp4_speed, layout, plans
+from tcgen_ops.ops.fused import ACTIVATIONS
 from tcgen_ops.ops.library import native
 from tcgen_ops.ops.matmul import run_plan
 from tcgen_ops.ops.plans import Plan
@@ -37,8 +39,8 @@ LARGE_SHAPES = ((64, 4096, 14336), (700, 6144, 4096), (4096, 4096, 4096), (33, 7
 
 
 def cases(sms: int, full: bool) -> list[Case]:
-    """The quick ones reach every kernel, give each CTA several tiles, and split K."""
-    shapes = [(530, 128 * sms + 40, 600), (70, 130, 1100), *(EDGE_SHAPES + LARGE_SHAPES if full else EDGE_SHAPES[-1:])]
+    """The quick ones reach every kernel, give each CTA several tiles, split K and gate."""
+    shapes = [(530, 128 * sms + 40, 600), (70, 192, 1100), *(EDGE_SHAPES + LARGE_SHAPES if full else EDGE_SHAPES[-1:])]
     dtypes = (torch.bfloat16, torch.float16)
     return [
         Case(format, dtype, *shape)
@@ -115,11 +117,11 @@ class Trial:
             )
         ]
 
-    def plans(self) -> list[Plan]:
+    def plans(self, gated: bool = False) -> list[Plan]:
         """Those that round the input as the case says, the fastest first."""
         case = self.case
         card = plans.card(self.x.device)
-        offered = plans.candidates(card, case.format, case.dtype, 4, case.m, case.n, case.k, case.experts)
+        offered = plans.candidates(card, case.format, case.dtype, 4, case.m, case.n, case.k, case.experts, gated)
         return [plan for plan in offered if plan.activation_bits == case.activation_bits]
 
     def soil_memory(self, plan: Plan) -> None:
@@ -128,9 +130,12 @@ class Trial:
         for block in [self.tiles.new_empty(size) for size in sizes]:
             block.fill_(0xFF)
 
-    def run(self, plan: Plan) -> Tensor:
-        tiles = self.tiles if self.case.experts else self.tiles[0]
-        return run_plan(plan.name, self.x, tiles, self.rows, self.bias, self.case.n, self.offsets)
+    def run(self, plan: Plan, *operands: Tensor) -> Tensor:
+        """`operands` take the place of the tiles, rows and bias."""
+        tiles, rows, bias = operands or (self.tiles, self.rows, self.bias)
+        return run_plan(
+            plan.name, self.x, tiles if self.case.experts else tiles[0], rows, bias, self.case.n, self.offsets
+        )
 
     def error_of(self, out: Tensor) -> str | None:
         errors = map(Reference.error_of, self._references, out.tensor_split(self.starts[1:-1]))
@@ -143,8 +148,29 @@ class Trial:
             return None
         total = out.roll(1).nan_to_num(1, 1, 1)
         expected = total + out
-        native.add_linear(self.x, self.tiles[0], self.rows, self.bias, case.n, case.k, 4, total, "", plan.name)
+        native.add_linear(self.x, self.tiles[0], self.rows, self.bias, case.n, case.k, 4, total, plan.name)
         return None if total.allclose(expected, rtol=0, atol=0, equal_nan=True) else "the sum with a residual is wrong"
+
+    def gate_error_of(self, plan: Plan) -> str | None:
+        """The epilogue that gates must give the bits of the gate's own kernel on the plan's plain result."""
+        case = self.case
+        if plan.name not in self._gating_plans:
+            return None
+        activation = list(ACTIVATIONS)[len(plan.name) % len(ACTIVATIONS)]
+        operands = self.tiles, self.rows, self.bias
+        # A gated GEMM takes groups of rows from both halves in turn, and a row's place decides how its K is cut.
+        in_turn = (x.unflatten(1, (2, case.n // 64, -1)).transpose(1, 2).flatten(1, 3) for x in operands)
+        plain = self.run(plan, *in_turn).view(case.m, -1, 2, layout.GROUP_ROWS).transpose(1, 2).flatten(1)
+        tiles = self.tiles if case.experts else self.tiles[0]
+        gated = native.gated_linear(
+            self.x, tiles, *operands[1:], case.n, case.k, 4, self.offsets, activation, plan.name
+        )
+        same = gated.allclose(native.gate(plain, activation), rtol=0, atol=0, equal_nan=True)
+        return None if same else f"the {activation} gate is wrong"
+
+    @cached_property
+    def _gating_plans(self) -> set[str]:
+        return {plan.name for plan in self.plans(gated=True)} if self.case.n % (2 * layout.GROUP_ROWS) == 0 else set()
 
     def fault_of(self, plan: Plan) -> str | None:
         self.soil_memory(plan)
@@ -153,7 +179,7 @@ class Trial:
         if not all(torch.equal(output, outputs[0]) for output in outputs):
             return "repeated runs differ"
         out = outputs[0].view(self.case.dtype)
-        return self.error_of(out) or self.residual_error_of(plan, out)
+        return self.error_of(out) or self.residual_error_of(plan, out) or self.gate_error_of(plan)
 
 
 def sweep(device: torch.device, full: bool) -> Iterator[dict[str, Any]]:

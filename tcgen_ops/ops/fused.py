@@ -12,7 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tcgen_ops.ops.grouped import route
+from tcgen_ops.ops.grouped import grouped_linear, route
+from tcgen_ops.ops.layout import GROUP_ROWS
 from tcgen_ops.ops.library import native
 from tcgen_ops.ops.matmul import has_kernel_for, linear
 from tcgen_ops.ops.plans import card
@@ -83,19 +84,33 @@ def gate(x: Tensor, activation: str) -> Tensor:
     return ACTIVATIONS[activation](gates) * ups
 
 
-def norm_linear(x: Tensor, residual: Tensor | None, norm: Norm, layer: Packed) -> Tensor:
-    """`linear` of `add_rms_norm`. If the GEMM wants its input in 8 bits, the norm's kernel rounds it."""
-    if _fits(x) and x.shape[-1] <= _MAX_NORMALIZED:
-        return native.norm_linear.default(x, *layer, residual, *norm)
-    return linear(add_rms_norm(x, residual, norm), *layer)
+def _gates_in_epilogue(x: Tensor, layer: Packed) -> bool:
+    return _fits(x, 1) and layer.out_features % (2 * GROUP_ROWS) == 0
 
 
-def add_linear(total: Tensor, x: Tensor, layer: Packed, activation: str = "") -> None:
-    """Add `linear` of `x` to `total`, in the GEMM's epilogue. With an `activation` its input is `gate` of `x`."""
-    if _fits(x, 16) and _fits(total):
-        native.add_linear.default(x, *layer, total, activation, "")
+def gated_linear(x: Tensor, layer: Packed, activation: str, offsets: Tensor | None = None) -> Tensor:
+    """`gate` of `linear`, or with `offsets` of `grouped_linear`, in the GEMM's epilogue."""
+    if _gates_in_epilogue(x, layer):
+        return native.gated_linear.default(x, *layer, offsets, activation, "")
+    return gate(
+        linear(x, *layer) if offsets is None else grouped_linear(x, *layer[:3], offsets, *layer[3:]), activation
+    )
+
+
+def norm_linear(x: Tensor, residual: Tensor | None, norm: Norm, layer: Packed, activation: str = "") -> Tensor:
+    """`linear` or `gated_linear` of `add_rms_norm`. If the GEMM wants 8-bit input, the norm's kernel rounds it."""
+    if _fits(x) and x.shape[-1] <= _MAX_NORMALIZED and (not activation or _gates_in_epilogue(x, layer)):
+        return native.norm_linear.default(x, *layer, residual, *norm, activation)
+    x = add_rms_norm(x, residual, norm)
+    return gated_linear(x, layer, activation) if activation else linear(x, *layer)
+
+
+def add_linear(total: Tensor, x: Tensor, layer: Packed) -> None:
+    """Add `linear` of `x` to `total`, in the GEMM's epilogue."""
+    if _fits(total):
+        native.add_linear.default(x, *layer, total, "")
     else:
-        total += linear(gate(x, activation) if activation else x, *layer)
+        total += linear(x, *layer)
 
 
 def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
@@ -191,8 +206,8 @@ def choose_experts(x: Tensor, logits: Tensor, top_k: int, normalize: bool) -> tu
     return x.index_select(0, sources), offsets, places, weights.to(x.dtype)
 
 
-def _fake_linear(x: Tensor, tiles: Tensor, rows: Tensor, bias: Tensor | None, n: int, *_: Any) -> Tensor:
-    return x.new_empty(*x.shape[:-1], n)
+def _fake_linear(x: Tensor, n: int, activation: str) -> Tensor:
+    return x.new_empty(*x.shape[:-1], n // 2 if activation else n)
 
 
 def _fake_attention(qkv: Tensor, keys: Tensor, *_: Any) -> Tensor:
@@ -208,7 +223,8 @@ def _fake_choice(x: Tensor, logits: Tensor, top_k: int, normalize: bool) -> tupl
 _FAKES: dict[str, Callable[..., Any]] = {
     "add_rms_norm": lambda x, *_: x.new_empty(x.shape),
     "gate": lambda x, _: x.new_empty(*x.shape[:-1], x.shape[-1] // 2),
-    "norm_linear": _fake_linear,
+    "norm_linear": lambda x, *rest: _fake_linear(x, rest[3], activation=rest[-1]),
+    "gated_linear": lambda x, *rest: _fake_linear(x, rest[3], activation=rest[-2]),
     "add_linear": lambda *_: None,
     "rotate_prompt": lambda *_: None,
     "attend_prompt": _fake_attention,

@@ -65,7 +65,15 @@ def prepare(tiles: torch.Tensor) -> None:
 
 
 def candidates(
-    card: Card, format: str | Format, dtype: torch.dtype, activation_bits: int, m: int, n: int, k: int, experts: int = 0
+    card: Card,
+    format: str | Format,
+    dtype: torch.dtype,
+    activation_bits: int,
+    m: int,
+    n: int,
+    k: int,
+    experts: int = 0,
+    gated: bool = False,
 ) -> list[Plan]:
     """Every plan that can run `[m, k] x [n, k]` on `card`, the chosen one first."""
     *facts, clusters, trusts_fp4 = astuple(card)
@@ -78,6 +86,7 @@ def candidates(
         n,
         k,
         experts,
+        gated,
     )
     fields = (line.split(",") for line in lines.splitlines())
     plans = [Plan(name, int(bits), int(scratch), float(time)) for name, bits, scratch, time in fields]

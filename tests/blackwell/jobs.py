@@ -67,6 +67,17 @@ def residuals():
             yield error and f"{plan.name} on {trial.case}: {error}"
 
 
+def gates():
+    _trust()
+    for turn, shape in enumerate([(17, 64, 1), (40, 192, 2100), (300, 448, 400), (150, 192, 200, 5)]):
+        format, dtype = list(formats.FORMATS)[turn // 2], (torch.float16, torch.bfloat16)[turn % 2]
+        trial = Trial(Case(format, dtype, *shape), DEVICE, turn)
+        for index, plan in enumerate(trial.plans(gated=True)):
+            runtime.model_set_seed(turn + index)
+            error = trial.error_of(trial.run(plan)) or trial.gate_error_of(plan)
+            yield error and f"{plan.name} on {trial.case}: {error}"
+
+
 def full_size():
     """Real layers, and more rows or columns than a grid's y and z can count, on a card of the real size."""
     _trust()

@@ -124,6 +124,7 @@ def test_the_first_use_check_admits_sound_kernels_only(result, passes):
             *(("many_tiles", 2, [format], 4 * tilings) for format in FORMAT_OF_BLOCK.values()),
             *(("edges", 16, [format], 40) for format in FORMAT_OF_BLOCK.values()),
             ("residuals", 16, [], 12),
+            ("gates", 16, [], 8),
             ("full_size", 148, [], 5),
             ("boundaries", 16, [], 4),
             ("transformer", 2, [], 9),

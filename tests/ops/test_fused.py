@@ -76,11 +76,22 @@ def test_a_prologue_changes_no_bit_by_sharing_the_rounding_kernel(dtype, rows, n
             ops.linear(fused.add_rms_norm(x, twin, norm), *packed)
         )
         assert residual.equal(twin)
-        x = torch.cat([x, residual], dim=-1)
         for activation in fused.ACTIVATIONS:
-            total = x.new_zeros(rows, n)
-            fused.add_linear(total, x, packed, activation)
-            assert total.equal(ops.linear(fused.gate(x, activation), *packed))
+            assert fused.norm_linear(x, None, norm, packed, activation).equal(
+                fused.gated_linear(fused.add_rms_norm(x, None, norm), packed, activation)
+            )
+
+
+@dtypes
+@pytest.mark.parametrize("activation", fused.ACTIVATIONS)
+@pytest.mark.parametrize("rows, n", [(1, 96), (20, 14336), (300, 1024), (5, 40)])
+@torch.no_grad()
+def test_a_gated_projection_is_its_two_layers(dtype, activation, rows, n):
+    gate, up = random_layer(n, 256, dtype, 16), random_layer(n, 256, dtype, 16)
+    x = torch.randn(rows, 256, device="cuda", dtype=dtype) * 4
+    expected = fused.ACTIVATIONS[activation](gate(x).double()) * up(x).double()
+    error = Projection(gate, up, activation=activation)(x) - expected
+    assert error.norm() < torch.finfo(dtype).eps * expected.norm()
 
 
 @dtypes
@@ -91,7 +102,7 @@ def test_every_gemm_adds_its_rounded_result_to_a_residual(dtype, m, n, k):
     x, guarded = torch.randn(m, k, device="cuda", dtype=dtype), torch.randn(m + 2, n, device="cuda", dtype=dtype)
     for plan in variety(ops.candidates(ops.card(), "nvfp4", dtype, 4, m, n, k), extra=30):
         actual, expected = guarded.clone(), guarded.clone()
-        native.add_linear(x, *packed, actual[1:-1], "", plan.name)
+        native.add_linear(x, *packed, actual[1:-1], plan.name)
         expected[1:-1] += ops.run_plan(plan.name, x, *packed[:4])
         assert actual.equal(expected), plan.name
 
@@ -152,12 +163,15 @@ def test_router_logits(dtype, tokens, experts, width):
     assert_rounds_alike(fused.router_logits(x.cuda(), weight.cuda()), (x.float() @ weight.float().T).to(dtype), ulps=1)
 
 
-@pytest.mark.parametrize("batch, past", [(1, 100), (1, 3000), (16, 300), (40, 20)])
+@pytest.mark.parametrize("batch, past", [(1, 100), (1, 3000), (16, 300), (40, 20), (150, 20)])
+@pytest.mark.parametrize("bits", [16, 8])
 @torch.no_grad()
-def test_kernels_that_start_early_in_a_graph_give_the_same_bits(batch, past):
+def test_kernels_that_start_early_in_a_graph_give_the_same_bits(batch, past, bits):
     dtype, width = torch.bfloat16, 2048
     shapes = (3072, width), (width, width), (8192, width), (width, 4096)
-    qkv, out, up, down = (Projection(random_layer(n, k, dtype, 16)) for n, k in shapes)
+    qkv, out, up, down = (
+        Projection(random_layer(n, k, dtype, bits), activation="silu" * (n == 8192)) for n, k in shapes
+    )
     cache, norm = on_gpu((random_heads(batch, 4, past + 8, 128, dtype, True), random_norm(width, dtype)))
     x, result = torch.zeros(2, batch, 1, width, dtype=dtype, device="cuda")
     positions = torch.zeros(batch, dtype=torch.long, device="cuda")
@@ -171,7 +185,7 @@ def test_kernels_that_start_early_in_a_graph_give_the_same_bits(batch, past):
         # One cache for all, so each block reads what the one before has just written.
         for step in steps:
             out.add_to(result, fused.attend_step(qkv.after_norm(result, None, norm), cache, step, counters, 0.1))
-            down.add_to(result, up.after_norm(result, None, norm), "silu")
+            down.add_to(result, up.after_norm(result, None, norm))
 
     run()
     graph = graphs.capture(run)
@@ -189,13 +203,14 @@ def test_schemas_and_fakes():
     dtype = torch.float16
     x, residual = torch.randn(2, 3, 1, 256, device="cuda", dtype=dtype)
     norm, cache = on_gpu((random_norm(256, dtype), random_heads(3, 1, 4, 64, dtype, True)))
-    wide, narrow = (Projection(random_layer(32, k, dtype, 4)).joined for k in (256, 128))
+    wide = Projection(random_layer(64, 256, dtype, 4)).joined
     places, counters = torch.tensor([0, 1, 3], device="cuda"), torch.zeros(3, 2, dtype=torch.int32, device="cuda")
     for operator, *arguments in [
         (native.add_rms_norm, x, residual, *norm),
         (native.gate, x, "silu"),
-        (native.norm_linear, x, *wide, residual, *norm),
-        (native.add_linear, x, *narrow, x.new_zeros(3, 32), "gelu", ""),
+        (native.norm_linear, x, *wide, residual, *norm, "silu"),
+        (native.gated_linear, x, *wide, None, "gelu", ""),
+        (native.add_linear, x, *wide, x.new_zeros(3, 64), ""),
         (native.rotate_prompt, x, *cache),
         (native.attend_step, x, *cache, places, counters, 0.1, 0),
         *[(native.attend_prompt, x, *cache, 0.1, 0)] * fused._is_hopper(x.device),

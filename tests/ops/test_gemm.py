@@ -20,6 +20,9 @@ each_precision = pytest.mark.parametrize("bits", [16, 8])
 SHAPES = (
     *EDGE_SHAPES,
     *((m, 200, 1088) for m in (1, 7, 16, 23, 32, 61)),
+    *((m, 320, 1088) for m in (3, 29, 100, 250)),  # these can be gated
+    (1400, 3520, 512),
+    (150, 192, 320, 6),
     (5, 1001, 192),
     (9, 96, 9024),  # many laps of every ring
     (200, 72, 9024),
@@ -158,7 +161,7 @@ def test_every_row_count_across_the_dispatch_boundaries(floor):
             assert relative_error(layer(x[:m]), expected[:m]) < (0.045 if rounds else 3e-4), m
 
 
-@pytest.mark.parametrize("m", [1, 16, 100])
+@pytest.mark.parametrize("m", [1, 16, 100, 400])
 @pytest.mark.parametrize("in_graph", [False, True])
 def test_weights_written_just_before_a_call_are_the_ones_used(m, in_graph):
     """Kernels start before their predecessor ends, and in a graph some read their weights that early."""

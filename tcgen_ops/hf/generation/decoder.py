@@ -29,10 +29,10 @@ def _norm(module: Any) -> fused.Norm:
 
 
 def _gated(mlp: Any, norm: fused.Norm, activation: str) -> FeedForward:
-    up, down = Projection(mlp.gate_proj, mlp.up_proj), Projection(mlp.down_proj)
+    up, down = Projection(mlp.gate_proj, mlp.up_proj, activation=activation), Projection(mlp.down_proj)
 
     def run(residual: Tensor) -> tuple[Tensor, None]:
-        down.add_to(residual, up.after_norm(residual, None, norm), activation)
+        down.add_to(residual, up.after_norm(residual, None, norm))
         return residual, None
 
     return run
