@@ -1,7 +1,7 @@
 """`x @ W.T + bias` for tiled weights: on a kernel where one fits, else by decoding a band of rows at a time."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -74,7 +74,7 @@ def linear(
     x, bias = autocast(x, bias)
     if not has_kernel_for(x) or not in_features:
         return _linear_in_torch(x, tiles, rows, bias, out_features, in_features)
-    run = _linear_no_grad
+    run: Callable[..., Tensor] = _linear_no_grad
     if needs_grad(x, bias):
         run = _linear if torch.compiler.is_compiling() else _EagerLinear.apply
     return run(x, tiles, rows, bias, out_features, in_features, activation_bits)
