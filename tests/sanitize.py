@@ -3,13 +3,42 @@
 import torch
 
 from tcgen_ops import formats, ops
-from tcgen_ops.ops import layout
+from tcgen_ops.nn.fused import Projection
+from tcgen_ops.ops import fused, layout, mixture
 from tcgen_ops.ops.conformance import Case, Trial
+from tests.ops.test_fused import on_gpu, random_heads, random_layer, random_norm
 from tests.ops.test_gemm import variety
+from tests.ops.test_mixture import GATES, random_experts
 
 SHAPES = ((3, 33, 192), (13, 70, 1088), (24, 40, 4160), (29, 40, 80), (260, 136, 900), (70, 72, 320, 5))
 
 
+def run_fused(dtype=torch.float16):
+    """What lies between a decoder's GEMMs. tests/ops checks the results."""
+
+    def random(*shape):
+        return torch.randn(shape, device="cuda", dtype=dtype)
+
+    for rows, width in (3, 72), (140, 1040):
+        norm = on_gpu(random_norm(width, dtype))
+        fused.add_rms_norm(random(rows, width), random(rows, width), norm)
+        fused.gate(random(rows, 2 * width), "silu")
+    # Enough rows that the norm's kernel rounds them, on a card that gains from that.
+    fused.norm_linear(random(300, width), None, norm, Projection(random_layer(2048, width, dtype, 8)).joined)
+    for heads, kv_heads, head_dim, window, places in (9, 1, 64, 0, [0, 37]), (4, 2, 128, 600, [690]):
+        batch, features = len(places), (heads + 2 * kv_heads) * head_dim
+        cache = on_gpu(random_heads(batch, kv_heads, max(*places, 140) + 1, head_dim, dtype, True, heads))
+        fused.attend_prompt(random(batch, 131, features), cache, 0.1, window)
+        counters = torch.zeros(batch, heads, dtype=torch.int32, device="cuda")
+        fused.attend_step(random(batch, 1, features), cache, torch.tensor(places).cuda(), counters, 0.1, window)
+    for format, gate in zip(formats.FORMATS, (GATES[0], GATES[-1]), strict=True):
+        experts, x = random_experts(5, 3, 416, 160, dtype, format, gate, bias=True), random(2, 416)
+        rows, logits = mixture.score_experts(x, on_gpu(random_norm(416, dtype)), random(5, 416), random(5))
+        mixture.add_unsorted(x, rows, logits, experts)
+        mixture.run_sorted(rows, logits, experts)
+
+
+@torch.no_grad()
 def main():
     device, runs = torch.device("cuda"), 0
     for turn, shape in enumerate(SHAPES):
@@ -24,6 +53,7 @@ def main():
             ops.dequantize(*layout.pack(weight), 33, 70, torch.float16)
     _, _, places = ops.route(torch.randint(9, (37, 3), device=device), 9)
     ops.combine(torch.randn(111, 24, device=device).half(), places, torch.rand(37, 3, device=device))
+    run_fused()
     torch.cuda.synchronize()
     print(f"{runs} GEMM plans ran")
 

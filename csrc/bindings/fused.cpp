@@ -1,21 +1,10 @@
 // The operators that run between a decoder's GEMMs; tcgen_ops/ops/fused.py describes them.
 #include "bindings/fused.h"
 
-#include "bindings/cards.h"
-
 namespace tcgen::bindings {
 
 #ifdef TCGEN_WITH_CUDA
 namespace {
-
-// Calls launch(card, stream) on the device of `x`, unless that is empty.
-template <class Launch>
-void on_device(const Tensor& x, Launch launch) {
-  if (x.numel() == 0) return;
-  require(x.is_cuda(), "the fused kernels take CUDA tensors");
-  const DeviceGuard guard(x.get_device_index());
-  launch(card_of(x.get_device_index()), current_stream(x));
-}
 
 Tensor add_rms_norm(Tensor x, std::optional<Tensor> residual, Tensor weight, double epsilon) {
   const Prologue norm = to_norm(x, residual, weight, epsilon);
@@ -39,7 +28,7 @@ Tensor gate(Tensor x, std::string name) {
 
 Heads to_heads(const Tensor& qkv, const Tensor& keys, const Tensor& values, const Tensor& cos,
                const Tensor& sin, const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm,
-               double epsilon) {
+               double epsilon, const std::optional<Tensor>& sinks) {
   const Rows rows = to_rows(qkv);
   require(keys.dim() == 4 && qkv.dim() == 3 && qkv.size(0) == keys.size(0),
           "qkv must be [batch, tokens, features] and the cache [batch, heads, capacity, head_dim]");
@@ -64,19 +53,21 @@ Heads to_heads(const Tensor& qkv, const Tensor& keys, const Tensor& values, cons
           int(heads),
           int(kv_heads),
           int(dim),
-          int(capacity)};
+          int(capacity),
+          sinks ? operand("the sinks", *sinks, qkv, heads) : nullptr};
 }
 
 void rotate_prompt(Tensor qkv, Tensor keys, Tensor values, Tensor cos, Tensor sin,
-                   std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double epsilon) {
-  const Heads heads = to_heads(qkv, keys, values, cos, sin, q_norm, k_norm, epsilon);
+                   std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double epsilon,
+                   std::optional<Tensor> sinks) {
+  const Heads heads = to_heads(qkv, keys, values, cos, sin, q_norm, k_norm, epsilon, sinks);
   on_device(qkv, [&](const Card& card, void* stream) { cuda::run_rotary(card, heads, qkv.size(1), stream); });
 }
 
 Tensor attend_prompt(Tensor qkv, Tensor keys, Tensor values, Tensor cos, Tensor sin,
-                     std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double epsilon, double scale,
-                     int64_t window) {
-  const Heads heads = to_heads(qkv, keys, values, cos, sin, q_norm, k_norm, epsilon);
+                     std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double epsilon,
+                     std::optional<Tensor> sinks, double scale, int64_t window) {
+  const Heads heads = to_heads(qkv, keys, values, cos, sin, q_norm, k_norm, epsilon, sinks);
   require(scale > 0 && window >= 0, "attention takes a positive scale, and a window of 0 or more");
   const int tokens = qkv.size(1);
   Tensor out = empty_like(qkv, {heads.batch, tokens, heads.heads * heads.head_dim}, qkv.scalar_type());
@@ -93,8 +84,9 @@ Tensor attend_prompt(Tensor qkv, Tensor keys, Tensor values, Tensor cos, Tensor 
 
 Tensor attend_step(Tensor qkv, Tensor keys, Tensor values, Tensor cos, Tensor sin,
                    std::optional<Tensor> q_norm, std::optional<Tensor> k_norm, double epsilon,
-                   Tensor positions, Tensor counters, double scale, int64_t window) {
-  Step step{to_heads(qkv, keys, values, cos, sin, q_norm, k_norm, epsilon)};
+                   std::optional<Tensor> sinks, Tensor positions, Tensor counters, double scale,
+                   int64_t window) {
+  Step step{to_heads(qkv, keys, values, cos, sin, q_norm, k_norm, epsilon, sinks)};
   require(qkv.size(1) == 1 && window >= 0,
           "a step takes one token of each sequence, and a window of 0 or more");
   const int64_t heads = int64_t(step.batch) * step.heads;
@@ -116,43 +108,6 @@ Tensor attend_step(Tensor qkv, Tensor keys, Tensor values, Tensor cos, Tensor si
   return out;
 }
 
-Tensor router_logits(Tensor x, Tensor weight) {
-  Rows rows = to_rows(x);
-  require(rows.count <= kMaxRoutedTokens && weight.dim() == 2 && weight.size(0) > 0 &&
-              weight.size(0) <= kMaxRoutedExperts,
-          "the kernel scores at most ", kMaxRoutedTokens, " tokens for 1 to ", kMaxRoutedExperts, " experts");
-  const int64_t experts = weight.size(0);
-  const void* matrix = operand("the router's weight", weight, x, experts * rows.width);
-  Tensor out = empty_like(x, {rows.count, experts}, x.scalar_type());
-  rows.out = out.data_ptr();
-  on_device(x, [&](const Card& card, void* stream) {
-    cuda::run_router_logits(card, rows, matrix, experts, stream);
-  });
-  return out;
-}
-
-std::tuple<Tensor, Tensor, Tensor, Tensor> choose_experts(Tensor x, Tensor logits, int64_t top_k,
-                                                          bool normalize) {
-  Rows rows = to_rows(x);
-  const int64_t experts = logits.dim() ? logits.size(logits.dim() - 1) : 0;
-  require(rows.count > 0 && rows.count <= kMaxRoutedTokens && experts <= kMaxRoutedExperts && top_k > 0 &&
-              top_k <= std::min<int64_t>(experts, kMaxTopK),
-          "the kernel routes 1 to ", kMaxRoutedTokens, " tokens to at most ", kMaxTopK, " of at most ",
-          kMaxRoutedExperts, " experts");
-  const void* scores = operand("the logits", logits, x, rows.count * experts);
-  Tensor sorted = empty_like(x, {rows.count * top_k, rows.width}, x.scalar_type()),
-         offsets = empty_like(x, {experts + 1}, ScalarType::Int),
-         places = empty_like(x, {rows.count, top_k}, ScalarType::Int),
-         weights = empty_like(x, {rows.count, top_k}, x.scalar_type());
-  rows.out = sorted.data_ptr();
-  const Choices choices{rows.count, int(top_k), static_cast<int*>(places.data_ptr()), weights.data_ptr()};
-  on_device(x, [&](const Card& card, void* stream) {
-    cuda::run_router(card, choices, rows, scores, experts, normalize, static_cast<int*>(offsets.data_ptr()),
-                     stream);
-  });
-  return {sorted, offsets, places, weights};
-}
-
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(tcgen_ops, CompositeExplicitAutograd, m) {
@@ -160,27 +115,21 @@ STABLE_TORCH_LIBRARY_IMPL(tcgen_ops, CompositeExplicitAutograd, m) {
   m.impl("gate", TORCH_BOX(&gate));
   m.impl("rotate_prompt", TORCH_BOX(&rotate_prompt));
   m.impl("attend_prompt", TORCH_BOX(&attend_prompt));
-  m.impl("router_logits", TORCH_BOX(&router_logits));
   m.impl("attend_step", TORCH_BOX(&attend_step));
-  m.impl("choose_experts", TORCH_BOX(&choose_experts));
 }
 #endif
 
 #define TCGEN_CACHE                                                                                    \
   "Tensor(k!) keys, Tensor(v!) values, Tensor cos, Tensor sin, Tensor? q_norm, Tensor? k_norm, float " \
-  "epsilon"
+  "epsilon, Tensor? sinks"
 
 STABLE_TORCH_LIBRARY_FRAGMENT(tcgen_ops, m) {
   m.def("add_rms_norm(Tensor x, Tensor(r!)? residual, Tensor weight, float epsilon) -> Tensor");
   m.def("gate(Tensor x, str activation) -> Tensor");
   m.def("rotate_prompt(Tensor(q!) qkv, " TCGEN_CACHE ") -> ()");
   m.def("attend_prompt(Tensor(q!) qkv, " TCGEN_CACHE ", float scale, int window) -> Tensor");
-  m.def("router_logits(Tensor x, Tensor weight) -> Tensor");
   m.def("attend_step(Tensor qkv, " TCGEN_CACHE
         ", Tensor positions, Tensor(c!) counters, float scale, int window) -> Tensor");
-  m.def(
-      "choose_experts(Tensor x, Tensor logits, int top_k, bool normalize) -> (Tensor, Tensor, Tensor, "
-      "Tensor)");
 }
 
 }  // namespace tcgen::bindings

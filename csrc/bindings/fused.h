@@ -1,6 +1,7 @@
 // Checks for the operators that run between a decoder's GEMMs.
 #pragma once
 
+#include "bindings/cards.h"
 #include "bindings/tensors.h"
 #include "fused/kernels.h"
 
@@ -42,5 +43,16 @@ inline Activation to_activation(const std::string& name) {
   require(name == "gelu_tanh", "the activation must be silu, gelu or gelu_tanh, got ", name);
   return kGeluTanh;
 }
+
+#ifdef TCGEN_WITH_CUDA
+// Calls launch(card, stream) on the device of `x`, unless that is empty.
+template <class Launch>
+void on_device(const Tensor& x, Launch launch) {
+  if (x.numel() == 0) return;
+  require(x.is_cuda(), "the fused kernels take CUDA tensors");
+  const DeviceGuard guard(x.get_device_index());
+  launch(card_of(x.get_device_index()), current_stream(x));
+}
+#endif
 
 }  // namespace tcgen::bindings

@@ -149,12 +149,10 @@ template <Dtype kDtype, int kDim>
 class Sweep {
  public:
   __device__ __forceinline__ Sweep(const uint16_t* keys, const uint16_t* values, int end)
-      : keys_(keys + row() * kDim + 8 * column()),
-        values_(values + 2 * column() * kDim + 8 * row()),
-        end_(end) {}
+      : keys_(keys), values_(values), end_(end) {}
 
   __device__ __forceinline__ void load_keys(int first) {
-    const uint16_t* tile = keys_ + int64_t(first) * kDim;
+    const uint16_t* tile = keys_ + unsigned((first + row()) * kDim + 8 * column());
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i)
       k_[i % 2][i / 2] =
@@ -162,7 +160,7 @@ class Sweep {
   }
 
   __device__ __forceinline__ void load_values(int first) {
-    const uint16_t* tile = values_ + int64_t(first) * kDim;
+    const uint16_t* tile = values_ + unsigned((first + 2 * column()) * kDim + 8 * row());
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i) {
       const int token = i % 2 + i / 2 % 2 * 8;
@@ -250,6 +248,9 @@ template <Dtype kDtype, int kDim>
 __global__ void __maxnreg__(136) attention_kernel(const bool early, const Step s) {
   using Head = Slice<kDim>;
   extern __shared__ __align__(16) uint8_t smem[];
+  // What is not needed until the end waits here, since the sweep takes all registers.
+  __shared__ Head new_value[32];
+  __shared__ float own_scores[kTileHeads], sinks[kTileHeads];
   float* records = reinterpret_cast<float*>(smem + kTileHeads * query_bytes(kDim));
   enter_chain(early);
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, part = blockIdx.z;
@@ -278,14 +279,16 @@ __global__ void __maxnreg__(136) attention_kernel(const bool early, const Step s
     ptx::prefetch_l2((lane % 2 ? values : keys) + int64_t(ahead) * kDim,
                      min(kTileTokens, end - ahead) * kDim * 2);
   const int64_t row = int64_t(sequence) * (s.heads + 2 * s.kv_heads);
+  if (warp < heads && lane == 0) sinks[warp] = sink_score<kDtype>(s, first_head + warp);
 
   // Each of the first warps sees to one head: its query, the new token, and in the end its output.
   ptx::griddepcontrol_wait();
-  Head query{}, key, value;
+  Head query{}, key{};
   if (warp < heads) {
     query = Head::load(s.qkv, row + first_head + warp);
     key = Head::load(s.qkv, row + s.heads + kv_head);
-    value = Head::load(s.qkv, row + s.heads + s.kv_heads + kv_head);
+    const Head value = Head::load(s.qkv, row + s.heads + s.kv_heads + kv_head);
+    if (warp == 0) value.store(new_value, 0);
     query = rotate(s, query, true), key = rotate(s, key, false);
     if (part == 0 && blockIdx.y == 0 && warp == 0)
       key.store(s.keys, cache + position), value.store(s.values, cache + position);
@@ -294,7 +297,7 @@ __global__ void __maxnreg__(136) attention_kernel(const bool early, const Step s
   __syncthreads();
 
   const float scale = s.scale * kLog2e;
-  const float own_score = warp < heads ? dot<kDtype>(query, key) * scale : 0;
+  if (const float score = dot<kDtype>(query, key) * scale; lane == 0) own_scores[warp] = score;
   const uint32_t queries = ptx::shared_address(smem) + lane / 4 * query_bytes(kDim) + lane % 4 * 16;
 #pragma unroll 1
   for (; first < end; first += kWarps * kTileTokens)
@@ -306,7 +309,8 @@ __global__ void __maxnreg__(136) attention_kernel(const bool early, const Step s
   Partial<kDim> result;
   if (warp < heads) {
     if (part == 0) {
-      result.top = own_score, result.total = 1;
+      result.top = own_scores[warp], result.total = 1;
+      const Head value = new_value[lane];
 #pragma unroll
       for (int i = 0; i < Head::kPairs; ++i) {
         const float2 pair = widen_pair<kDtype>(value.pairs[i]);
@@ -331,7 +335,7 @@ __global__ void __maxnreg__(136) attention_kernel(const bool early, const Step s
     for (int i = 0; i < parts; i += 8) result.absorb(saved + i * partial_floats(kDim), parts - i);
   }
   if (warp >= heads) return;
-  const float inverse = __fdividef(1, result.total);
+  const float inverse = __fdividef(1, result.total + ptx::ex2(sinks[warp] - result.top));
   Head out;
 #pragma unroll
   for (int i = 0; i < Head::kPairs; ++i)

@@ -46,6 +46,12 @@ __device__ __forceinline__ Value warp_sum(Value value) {
   return value;
 }
 
+// In units of log 2.
+template <Dtype kDtype>
+__device__ __forceinline__ float sink_score(const Heads& heads, int head) {
+  return heads.sinks ? widen(static_cast<const uint16_t*>(heads.sinks)[head], kDtype) * kLog2e : -INFINITY;
+}
+
 // Releases the next kernel as soon as chain.cuh allows. If `early`, the caller goes on to load what it can,
 // and waits before it reads the previous GEMM's output or writes anything.
 __device__ __forceinline__ void enter_chain(bool early) {

@@ -34,6 +34,7 @@ struct Heads {
   float epsilon;
   Dtype dtype;
   int batch, heads, kv_heads, head_dim, capacity;
+  const void* sinks = nullptr;  // [heads]: if given, one more score in each softmax, with no value
 };
 
 // Causal attention over the first `tokens` of the cache.
@@ -57,14 +58,40 @@ struct Step : Heads {
 
 TCGEN_SHARED_FN int partial_floats(int head_dim) { return head_dim + 4; }
 
-// The experts that a few tokens go to.
-struct Choices {
-  int tokens, top_k;
+// A router's verdict on a few tokens. Each goes to the `top_k` experts with the highest logits.
+struct Scores {
+  const void* logits;  // [tokens][experts]
+  int tokens, experts, top_k;
+  bool normalize;  // the softmax runs over the chosen experts alone
+};
+
+// The choices, for grouped GEMMs.
+struct Sorted {
+  int* offsets;   // [experts + 1]
   int* places;    // [tokens][top_k]: where each choice lies among the rows sorted by expert
   void* weights;  // [tokens][top_k]
 };
 
+// RMSNorm, and a router on its result.
+struct Router {
+  Prologue norm;
+  const void *weight, *bias;  // [experts][width], and [experts] or null
+  void* logits;               // [tokens][experts]
+  int experts;
+};
+
+// Gated experts, whose weighted sum is added to `down.out`. Their layers are stacked and of one format.
+struct Mixture {
+  Scores scores;
+  Problem up, down;  // `up.out` is `down.x`: [tokens][top_k][down.k], and that is a multiple of 16
+  // Without one it is gpt-oss's: gate and up rows alternate, both results are clamped to `limit`, and the
+  // output is gate * sigmoid(alpha * gate) * (up + 1).
+  Activation gate;
+  float alpha, limit;
+};
+
 inline constexpr int kMaxRoutedTokens = 64, kMaxRoutedExperts = 256, kMaxTopK = 32;
+inline constexpr int kMaxScoredRow = 8192, kMaxMixedExperts = 16;
 
 namespace cuda {
 
@@ -81,13 +108,15 @@ void run_prompt_attention(const Heads& heads, const Prompt& prompt, void* stream
 int attention_splits(const Card& card, const Heads& heads, int window);
 void run_attention(const Card& card, const Step& step, void* stream);
 
-// logits [tokens][experts] = rows * weight^T, for a few rows.
-void run_router_logits(const Card& card, const Rows& rows, const void* weight, int experts, void* stream);
+// For a few rows of at most kMaxScoredRow values. `rows.out` gets their norm.
+void run_router(const Card& card, const Router& router, const Rows& rows, void* stream);
 
-// Chooses experts from `logits` [tokens][experts], sorts copies of the rows by expert, and fills in `choices`
-// and the offsets of a grouped problem.
-void run_router(const Card& card, const Choices& choices, const Rows& rows, const void* logits, int experts,
-                bool normalize, int* offsets, void* stream);
+// Chooses experts, and sorts copies of the rows by expert.
+void run_sorting(const Card& card, const Scores& scores, const Rows& rows, const Sorted& sorted,
+                 void* stream);
+
+// For at most kMaxMixedExperts choices a token.
+void run_mixture(const Card& card, const Mixture& mixture, void* stream);
 
 }  // namespace cuda
 }  // namespace tcgen

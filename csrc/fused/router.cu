@@ -2,102 +2,68 @@
 //
 // In sorting, a CTA takes one token. Where its rows go depends on the choices of all tokens, and with so few
 // it is quicker for every CTA to work those out than for CTAs to meet.
-#include "fused/common.cuh"
+#include "fused/ranking.cuh"
 
 namespace tcgen::cuda {
 namespace {
 
-constexpr int kRouteThreads = 512, kLogitThreads = 256;
+constexpr int kSortThreads = 512, kMaxRouterThreads = kMaxScoredRow / 8;
 
-// A CTA takes one expert and one token. The matrix is so small that a library's GEMM is all overhead.
-template <Dtype kDtype>
-__global__ void __launch_bounds__(kLogitThreads)
-    logits_kernel(const bool, const Rows rows, const uint16_t* weight) {
-  __shared__ float warp_sums[kLogitThreads / 32];
-  weight += int64_t(blockIdx.x) * rows.width;
-  const auto* x = static_cast<const uint16_t*>(rows.x) + int64_t(blockIdx.y) * rows.width;
-  if (threadIdx.x == 0) ptx::prefetch_l2(weight, 2 * rows.width);
-  enter_chain(false);
-  float sum = 0;
-#pragma unroll 2
-  for (int k = 8 * threadIdx.x; k < rows.width; k += 8 * kLogitThreads) {
-    const uint4 a = ptx::ld_global_v4(x + k, true), b = ptx::ld_global_v4(weight + k, true);
-    sum += add_products<kDtype>(add_products<kDtype>(0, a.x, b.x), a.y, b.y) +
-           add_products<kDtype>(add_products<kDtype>(0, a.z, b.z), a.w, b.w);
-  }
-  sum = warp_sum(sum);
-  if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = sum;
+__device__ __forceinline__ float block_sum(float value, float (&warp_sums)[32]) {
+  const int lane = threadIdx.x % 32;
+  value = warp_sum(value);
+  if (lane == 0) warp_sums[threadIdx.x / 32] = value;
   __syncthreads();
-  if (threadIdx.x > 0) return;
-#pragma unroll
-  for (int warp = 1; warp < kLogitThreads / 32; ++warp) sum += warp_sums[warp];
-  static_cast<uint16_t*>(rows.out)[blockIdx.y * gridDim.x + blockIdx.x] = narrow_pair(sum, 0, kDtype);
+  return warp_sum(lane < blockDim.x / 32 ? warp_sums[lane] : 0);
 }
-
-__device__ __forceinline__ uint32_t warp_max(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(~0u, value);
-#else
-  for (int step = 16; step > 0; step /= 2) value = max(value, __shfl_xor_sync(~0u, value, step));
-  return value;
-#endif
-}
-
-// Orders as the logit does, and among equals puts the first expert on top. Zero stands for no expert.
-struct Choice {
-  uint32_t key;
-
-  static __device__ __forceinline__ Choice of(uint32_t logit, int expert) {
-    return {(logit ^ (logit & 0x8000 ? 0xFFFF : 0x8000)) << 16 | (0xFFFF - expert)};
-  }
-
-  __device__ __forceinline__ int expert() const { return 0xFFFF - (key & 0xFFFF); }
-
-  template <Dtype kDtype>
-  __device__ __forceinline__ float logit() const {
-    return widen_pair<kDtype>(key >> 16 ^ (key >> 31 ? 0x8000 : 0xFFFF)).x;
-  }
-};
 
 template <Dtype kDtype>
-__global__ void __launch_bounds__(kRouteThreads)
-    router_kernel(const bool, const Choices r, const Rows rows, const uint16_t* logits, const int experts,
-                  const bool normalize, int* offsets) {
-  constexpr int kWarps = kRouteThreads / 32;
+__device__ __forceinline__ float dot(uint4 a, uint4 b) {
+  return add_products<kDtype>(add_products<kDtype>(0, a.x, b.x), a.y, b.y) +
+         add_products<kDtype>(add_products<kDtype>(0, a.z, b.z), a.w, b.w);
+}
+
+// A CTA takes one expert and one token, and a thread 8 values. Normalising the row again for each expert
+// costs less than a kernel of its own, and the matrix is so small that a library's GEMM is all overhead.
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kMaxRouterThreads)
+    router_kernel(const bool early, const Router router, const Rows rows) {
+  __shared__ float warp_sums[2][32];
+  const int expert = blockIdx.x, token = blockIdx.y, k = 8 * threadIdx.x;
+  const auto load = [&](const void* matrix, int row) {
+    return ptx::ld_global_v4(static_cast<const uint16_t*>(matrix) + row * rows.width + k, k < rows.width);
+  };
+  enter_chain(early);
+  const uint4 weights = load(router.weight, expert), scales = load(router.norm.norm_weight, 0);
+  const uint16_t bias = router.bias ? static_cast<const uint16_t*>(router.bias)[expert] : 0;
+  ptx::griddepcontrol_wait();
+  uint4 x = load(rows.x, token);
+  const float inverse_rms =
+      rsqrtf(__fdividef(block_sum(dot<kDtype>(x, x), warp_sums[0]), rows.width) + router.norm.epsilon);
+  x = {normalize_pair<kDtype>(x.x, inverse_rms, scales.x), normalize_pair<kDtype>(x.y, inverse_rms, scales.y),
+       normalize_pair<kDtype>(x.z, inverse_rms, scales.z),
+       normalize_pair<kDtype>(x.w, inverse_rms, scales.w)};
+  if (expert == 0 && k < rows.width) static_cast<uint4*>(rows.out)[(token * rows.width + k) / 8] = x;
+  const float logit = block_sum(dot<kDtype>(x, weights), warp_sums[1]) + widen(bias, kDtype);
+  if (threadIdx.x == 0)
+    static_cast<uint16_t*>(router.logits)[token * router.experts + expert] = narrow_pair(logit, 0, kDtype);
+}
+
+template <Dtype kDtype>
+__global__ void __launch_bounds__(kSortThreads)
+    sorting_kernel(const bool, const Scores r, const Rows rows, const Sorted sorted) {
+  constexpr int kWarps = kSortThreads / 32;
   __shared__ uint8_t chosen[kMaxRoutedTokens * kMaxTopK];
   static_assert(kMaxRoutedExperts <= 256);
   enter_chain(false);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, pairs = r.tokens * r.top_k;
 
   for (int token = warp; token < r.tokens; token += kWarps) {
-    Choice choices[kMaxRoutedExperts / 32];
-#pragma unroll
-    for (int i = 0; i < kMaxRoutedExperts / 32; ++i) {
-      const int expert = lane + 32 * i;
-      choices[i] = expert < experts ? Choice::of(logits[token * experts + expert], expert) : Choice{};
-    }
-    // Lane j ends up with the j-th best.
-    Choice own{};
-    for (uint32_t j = 0, ceiling = ~0u; j < r.top_k; ++j) {
-      uint32_t best = 0;
-#pragma unroll
-      for (const Choice choice : choices) best = max(best, choice.key <= ceiling ? choice.key : 0);
-      best = warp_max(best);
-      if (lane == j) own = {best};
-      ceiling = best - 1;
-    }
-    if (lane < r.top_k) chosen[token * r.top_k + lane] = own.expert();
+    const Ranking<kDtype> ranking(r, token, r.top_k);
+    if (lane < r.top_k) chosen[token * r.top_k + lane] = ranking.expert();
     if (token != blockIdx.x) continue;
-    const float top = __shfl_sync(~0u, own.logit<kDtype>(), 0);
-    const auto weight = [&](Choice choice) { return choice.key ? __expf(choice.logit<kDtype>() - top) : 0; };
-    float total = normalize ? weight(own) : 0;
-    if (!normalize) {
-#pragma unroll
-      for (const Choice choice : choices) total += weight(choice);
-    }
-    total = warp_sum(total);
-    if (lane < r.top_k)
-      static_cast<uint16_t*>(r.weights)[token * r.top_k + lane] = narrow_pair(weight(own) / total, 0, kDtype);
+    const uint16_t weight = ranking.weight(r.normalize);
+    if (lane < r.top_k) static_cast<uint16_t*>(sorted.weights)[token * r.top_k + lane] = weight;
   }
   __syncthreads();
 
@@ -109,7 +75,7 @@ __global__ void __launch_bounds__(kRouteThreads)
       const int other = first + lane;
       place += __popc(__ballot_sync(~0u, other < pairs && chosen[other] < expert + (other < pair)));
     }
-    if (lane == 0) r.places[pair] = place;
+    if (lane == 0) sorted.places[pair] = place;
     const uint4* from = static_cast<const uint4*>(rows.x) + int64_t(blockIdx.x) * vectors;
     uint4* to = static_cast<uint4*>(rows.out) + int64_t(place) * vectors;
     for (int first = lane; first < vectors; first += 8 * 32) {
@@ -124,29 +90,28 @@ __global__ void __launch_bounds__(kRouteThreads)
     }
   }
   // From the last thread down, since the first warps are busy copying.
-  if (const int expert = kRouteThreads - 1 - threadIdx.x; blockIdx.x == 0 && expert <= experts) {
+  if (const int expert = kSortThreads - 1 - threadIdx.x; blockIdx.x == 0 && expert <= r.experts) {
     int before = 0;
 #pragma unroll 8
     for (int pair = 0; pair < pairs; ++pair) before += chosen[pair] < expert;
-    offsets[expert] = before;
+    sorted.offsets[expert] = before;
   }
 }
 
 }  // namespace
 
-void run_router_logits(const Card& card, const Rows& rows, const void* weight, int experts, void* stream) {
-  const Launch how{.grid = dim3(experts, rows.count), .threads = kLogitThreads, .stream = stream};
-  select_dtype(rows.dtype, [&](auto dtype) {
-    launch_chained<logits_kernel<dtype()>>(card, how, rows.x, rows, static_cast<const uint16_t*>(weight));
-  });
+void run_router(const Card& card, const Router& router, const Rows& rows, void* stream) {
+  const Launch how{
+      .grid = dim3(router.experts, rows.count), .threads = round_up(rows.width / 8, 32), .stream = stream};
+  select_dtype(rows.dtype,
+               [&](auto dtype) { launch_chained<router_kernel<dtype()>>(card, how, rows.x, router, rows); });
 }
 
-void run_router(const Card& card, const Choices& choices, const Rows& rows, const void* logits, int experts,
-                bool normalize, int* offsets, void* stream) {
-  const Launch how{.grid = dim3(choices.tokens), .threads = kRouteThreads, .stream = stream};
+void run_sorting(const Card& card, const Scores& scores, const Rows& rows, const Sorted& sorted,
+                 void* stream) {
+  const Launch how{.grid = dim3(scores.tokens), .threads = kSortThreads, .stream = stream};
   select_dtype(rows.dtype, [&](auto dtype) {
-    launch_chained<router_kernel<dtype()>>(card, how, logits, choices, rows,
-                                           static_cast<const uint16_t*>(logits), experts, normalize, offsets);
+    launch_chained<sorting_kernel<dtype()>>(card, how, scores.logits, scores, rows, sorted);
   });
 }
 

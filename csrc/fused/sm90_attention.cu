@@ -190,11 +190,14 @@ __device__ __forceinline__ void consume(const Params& p, const Work& work, Tiles
   // After a trade with its neighbour a lane has four consecutive outputs, and four lanes write a whole
   // sector.
   const bool odd = column % 2;
+  const float sink = sink_score<kDtype>(h, work.head);
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     float total = softmax.total[row];
     total += __shfl_xor_sync(~0u, total, 1);
-    const float inverse = __fdividef(1, total + __shfl_xor_sync(~0u, total, 2));
+    total += __shfl_xor_sync(~0u, total, 2);
+    total += ptx::ex2(fmaf(softmax.top[row], -p.prompt.scale * kLog2e, sink));
+    const float inverse = __fdividef(1, total);
     auto* out = static_cast<uint2*>(p.prompt.out) + (token(row) * h.heads + work.head) * (kDim / 4) +
                 2 * odd + column / 2;
     const auto pair = [&](int block) {

@@ -90,8 +90,9 @@ class Activation:
             vars(self._experts).pop(hook_attribute, None)
 
     @property
-    def function(self) -> nn.Module | None:
-        return getattr(self._experts, "act_fn", None)
+    def original(self) -> nn.Module:
+        """That module, with its settings."""
+        return self._experts
 
     def __call__(self, projected: Tensor) -> Tensor:
         experts: Any = self._experts

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tcgen_ops.ops.grouped import grouped_linear, route
+from tcgen_ops.ops.grouped import grouped_linear
 from tcgen_ops.ops.layout import GROUP_ROWS
 from tcgen_ops.ops.library import native
 from tcgen_ops.ops.matmul import has_kernel_for, linear
@@ -24,10 +24,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
 # The kernels' limits, from csrc/fused/kernels.h.
-_MAX_ROUTED_TOKENS = 64
-_MAX_ROUTED_EXPERTS, _MAX_TOP_K, _MAX_NORMALIZED = 256, 32, 32768
+_MAX_NORMALIZED = 32768
 _HEAD_DIMS = (64, 128)
-_FEW_TOKENS = 8  # Up to here the CTAs of `router_logits` run at once on a large card.
 
 
 class Packed(NamedTuple):
@@ -57,9 +55,12 @@ class Heads(NamedTuple):
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
     epsilon: float = 0.0
+    sinks: Tensor | None = None
+    """`[query heads]`: one more score in each softmax, which has no value."""
 
 
-def _fits(x: Tensor, multiple: int = 8) -> bool:
+def fits(x: Tensor, multiple: int = 8) -> bool:
+    """Whether the kernels take `x`, given that they need its last dimension to be such a multiple."""
     return x.is_cuda and x.element_size() == 2 and x.shape[-1] % multiple == 0 and has_kernel_for(x)
 
 
@@ -70,7 +71,7 @@ def _is_hopper(device: torch.device) -> bool:
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
     """RMSNorm of `x`; or of `residual`, after `x` is added to it in place."""
-    if _fits(x) and x.shape[-1] <= _MAX_NORMALIZED:
+    if fits(x) and x.shape[-1] <= _MAX_NORMALIZED:
         return native.add_rms_norm.default(x, residual, *norm)
     wide = (x if residual is None else residual.add_(x)).float()
     return norm.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.epsilon)).to(x.dtype)
@@ -78,14 +79,14 @@ def add_rms_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
 
 def gate(x: Tensor, activation: str) -> Tensor:
     """`activation(first half) * second half` of the last dimension."""
-    if _fits(x, 16):
+    if fits(x, 16):
         return native.gate.default(x, activation)
     gates, ups = x.chunk(2, dim=-1)
     return ACTIVATIONS[activation](gates) * ups
 
 
 def _gates_in_epilogue(x: Tensor, layer: Packed) -> bool:
-    return _fits(x, 1) and layer.out_features % (2 * GROUP_ROWS) == 0
+    return fits(x, 1) and layer.out_features % (2 * GROUP_ROWS) == 0
 
 
 def gated_linear(x: Tensor, layer: Packed, activation: str, offsets: Tensor | None = None) -> Tensor:
@@ -99,7 +100,7 @@ def gated_linear(x: Tensor, layer: Packed, activation: str, offsets: Tensor | No
 
 def norm_linear(x: Tensor, residual: Tensor | None, norm: Norm, layer: Packed, activation: str = "") -> Tensor:
     """`linear` or `gated_linear` of `add_rms_norm`. If the GEMM wants 8-bit input, the norm's kernel rounds it."""
-    if _fits(x) and x.shape[-1] <= _MAX_NORMALIZED and (not activation or _gates_in_epilogue(x, layer)):
+    if fits(x) and x.shape[-1] <= _MAX_NORMALIZED and (not activation or _gates_in_epilogue(x, layer)):
         return native.norm_linear.default(x, *layer, residual, *norm, activation)
     x = add_rms_norm(x, residual, norm)
     return gated_linear(x, layer, activation) if activation else linear(x, *layer)
@@ -107,7 +108,7 @@ def norm_linear(x: Tensor, residual: Tensor | None, norm: Norm, layer: Packed, a
 
 def add_linear(total: Tensor, x: Tensor, layer: Packed) -> None:
     """Add `linear` of `x` to `total`, in the GEMM's epilogue."""
-    if _fits(total):
+    if fits(total):
         native.add_linear.default(x, *layer, total, "")
     else:
         total += linear(x, *layer)
@@ -126,13 +127,17 @@ def _rotate(x: Tensor, weight: Tensor | None, heads: Heads, positions: Tensor) -
     return x * heads.cos[positions] + torch.cat([-second, first], dim=-1) * heads.sin[positions]
 
 
+def _with_sinks(scores: Tensor, sinks: Tensor) -> Tensor:
+    return torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], dim=-1)
+
+
 def attend_prompt(qkv: Tensor, heads: Heads, scale: float, window: int = 0) -> Tensor:
     """Causal attention over `[batch, tokens, queries + keys + values]`, which it overwrites. Fills the cache's start.
 
     A query sees `window` tokens, its own included; with 0, all.
     """
     tokens, head_dim = qkv.shape[1], heads.keys.shape[-1]
-    has_kernel = _fits(qkv) and head_dim in _HEAD_DIMS
+    has_kernel = fits(qkv) and head_dim in _HEAD_DIMS
     if has_kernel and _is_hopper(qkv.device):
         return native.attend_prompt.default(qkv, *heads, scale, window)
     queries, new_keys, new_values = _split_heads(qkv, heads)
@@ -146,8 +151,11 @@ def attend_prompt(qkv: Tensor, heads: Heads, scale: float, window: int = 0) -> T
         values.copy_(new_values)
 
     mask = None
-    if 0 < window < tokens:
-        mask = torch.ones(tokens, tokens, dtype=torch.bool, device=qkv.device).tril_().triu_(1 - window)
+    if 0 < window < tokens or heads.sinks is not None:
+        mask = torch.ones(tokens, tokens, dtype=torch.bool, device=qkv.device).tril_().triu_(1 - (window or tokens))
+        if heads.sinks is not None:  # As one more token, of zeros, whose score the mask supplies.
+            keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+            mask = _with_sinks(mask.to(qkv.dtype).log().expand(1, len(heads.sinks), -1, -1), heads.sinks.view(-1, 1, 1))
     if has_kernel and mask is None and torch.cuda.get_device_capability(qkv.device) >= (8, 0):
         # Left to choose, torch may take cuDNN, which stalls to make a plan for every new length.
         flash = torch.ops.aten._scaled_dot_product_flash_attention.default
@@ -166,7 +174,7 @@ def attend_step(
     `counters` is int32 `[batch, query heads]`, zero before and after, through which the kernel's CTAs meet.
     """
     batch, kv_heads, capacity, head_dim = heads.keys.shape
-    if _fits(qkv) and head_dim in _HEAD_DIMS:
+    if fits(qkv) and head_dim in _HEAD_DIMS:
         return native.attend_step.default(qkv, *heads, positions, counters, scale, window)
     queries, keys, values = _split_heads(qkv, heads)
     at = positions.view(batch, 1, 1)
@@ -177,33 +185,11 @@ def attend_step(
     age = at - torch.arange(capacity, device=qkv.device)
     unseen = (age < 0) | (age >= (window or capacity))
     scores = (queries.float() @ heads.keys.float().mT * scale).masked_fill(unseen[:, :, None], -torch.inf)
+    if heads.sinks is not None:
+        scores = _with_sinks(scores, heads.sinks.view(kv_heads, -1, 1))
     # Whatever the unused places hold, it must not reach the sum, even with a weight of zero.
-    out = scores.softmax(-1) @ heads.values.float().masked_fill(unseen[..., None], 0)
+    out = scores.softmax(-1)[..., :capacity] @ heads.values.float().masked_fill(unseen[..., None], 0)
     return out.to(qkv.dtype).view(batch, 1, -1)
-
-
-def router_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear`, which for a few rows and a router's small matrix is mostly overhead."""
-    if _fits(x) and len(x) <= _FEW_TOKENS and len(weight) <= _MAX_ROUTED_EXPERTS:
-        return native.router_logits.default(x, weight)
-    return F.linear(x, weight)
-
-
-def choose_experts(x: Tensor, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Sends each row of `x` to the `top_k` experts with the highest logits; among equals, to the first.
-
-    Returns the rows sorted by expert and their offsets, for `grouped_linear`; then the places and softmax weights that
-    `combine` takes. With `normalize`, a token's weights add up to one.
-    """
-    tokens, experts = logits.shape
-    if _fits(x) and 0 < tokens <= _MAX_ROUTED_TOKENS and experts <= _MAX_ROUTED_EXPERTS and top_k <= _MAX_TOP_K:
-        return native.choose_experts.default(x, logits, top_k, normalize)
-    chosen = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-    weights = logits.softmax(-1, dtype=torch.float32).gather(1, chosen)
-    if normalize:
-        weights /= weights.sum(-1, keepdim=True)
-    offsets, sources, places = route(chosen, experts)
-    return x.index_select(0, sources), offsets, places, weights.to(x.dtype)
 
 
 def _fake_linear(x: Tensor, n: int, activation: str) -> Tensor:
@@ -212,12 +198,6 @@ def _fake_linear(x: Tensor, n: int, activation: str) -> Tensor:
 
 def _fake_attention(qkv: Tensor, keys: Tensor, *_: Any) -> Tensor:
     return qkv.new_empty(*qkv.shape[:2], qkv.shape[2] - 2 * keys.shape[1] * keys.shape[3])
-
-
-def _fake_choice(x: Tensor, logits: Tensor, top_k: int, normalize: bool) -> tuple[Tensor, ...]:
-    tokens, experts = logits.shape
-    offsets, places = x.new_empty(experts + 1, dtype=torch.int32), x.new_empty(tokens, top_k, dtype=torch.int32)
-    return x.new_empty(tokens * top_k, x.shape[-1]), offsets, places, x.new_empty(tokens, top_k)
 
 
 _FAKES: dict[str, Callable[..., Any]] = {
@@ -229,8 +209,6 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "rotate_prompt": lambda *_: None,
     "attend_prompt": _fake_attention,
     "attend_step": _fake_attention,
-    "router_logits": lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]),
-    "choose_experts": _fake_choice,
 }
 for _name, _fake in _FAKES.items():
     torch.library.register_fake(f"tcgen_ops::{_name}", _fake)

@@ -36,6 +36,7 @@ MODELS = {
     "dynamic rotation": ("llama", rope("dynamic", factor=2.0)),
     "mistral": ("mistral", dict(sliding_window=6)),
     "mixtral": ("mixtral", dict(num_local_experts=2)),
+    "gpt_oss": ("gpt_oss", dict(sliding_window=6, swiglu_limit=0.5)),
     "qwen2": ("qwen2", SLIDING | dict(max_window_layers=1)),
     "qwen3": ("qwen3", dict(head_dim=128)),
     "qwen3_moe": ("qwen3_moe", SLIDING | dict(mlp_only_layers=[0], norm_topk_prob=True)),

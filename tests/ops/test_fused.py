@@ -31,11 +31,12 @@ def random_norm(width, dtype):
     return fused.Norm((1 + 0.3 * torch.randn(width)).to(dtype), 1e-2)
 
 
-def random_heads(batch, kv_heads, capacity, head_dim, dtype, normalized):
+def random_heads(batch, kv_heads, capacity, head_dim, dtype, normalized, sinks=0):
     angles = (torch.rand(capacity, head_dim // 2) * 7).repeat(1, 2)
     caches = [torch.randn(batch, kv_heads, capacity, head_dim).to(dtype) for _ in range(2)]
     norms = (random_norm(head_dim, dtype).weight, *random_norm(head_dim, dtype)) if normalized else ()
-    return fused.Heads(*caches, angles.cos().to(dtype), angles.sin().to(dtype), *norms)
+    sinks = (4 * torch.randn(sinks)).to(dtype) if sinks else None
+    return fused.Heads(*caches, angles.cos().to(dtype), angles.sin().to(dtype), *norms, sinks=sinks)
 
 
 def random_layer(n, k, dtype, activation_bits):
@@ -109,17 +110,22 @@ def test_every_gemm_adds_its_rounded_result_to_a_residual(dtype, m, n, k):
 
 @dtypes
 @pytest.mark.parametrize(
-    "heads, kv_heads, head_dim, normalized, window",
-    [(32, 8, 128, False, 0), (9, 3, 64, True, 0), (2, 2, 64, False, 5), (44, 4, 128, True, 600)],
+    "heads, kv_heads, head_dim, normalized, window, sinks",
+    [
+        (32, 8, 128, False, 0, False),
+        (9, 3, 64, True, 0, True),
+        (2, 2, 64, False, 5, False),
+        (44, 4, 128, True, 600, True),
+    ],
 )
 class TestAttention:
     @pytest.mark.parametrize("tokens", [1, 37, 129, 900])
     @pytest.mark.parametrize("own_kernel", [False, True])
-    def test_prompt(self, dtype, heads, kv_heads, head_dim, normalized, window, tokens, own_kernel, monkeypatch):
+    def test_prompt(self, dtype, heads, kv_heads, head_dim, normalized, window, sinks, tokens, own_kernel, monkeypatch):
         if not own_kernel:
             monkeypatch.setattr(fused, "_is_hopper", lambda device: False)
         batch = 1 if tokens > 200 else 2
-        cache = random_heads(batch, kv_heads, tokens + 13, head_dim, dtype, normalized)
+        cache = random_heads(batch, kv_heads, tokens + 13, head_dim, dtype, normalized, heads * sinks)
         cache.keys[:] = cache.values[:] = torch.nan
         arguments = torch.randn(batch, tokens, (heads + 2 * kv_heads) * head_dim).to(dtype), cache, 0.1, window
         given = on_gpu(arguments)
@@ -128,9 +134,9 @@ class TestAttention:
         assert given[1].values.cpu().nan_to_num(7).equal(cache.values.nan_to_num(7))
 
     @pytest.mark.parametrize("places", [[0, 1, 15, 16, 17, 127, 128, 129, 300], [512, 513, 0], [2500], [1100, 40]])
-    def test_step(self, dtype, heads, kv_heads, head_dim, normalized, window, places):
+    def test_step(self, dtype, heads, kv_heads, head_dim, normalized, window, sinks, places):
         batch = len(places)
-        cache = random_heads(batch, kv_heads, max(places) + 1, head_dim, dtype, normalized)
+        cache = random_heads(batch, kv_heads, max(places) + 1, head_dim, dtype, normalized, heads * sinks)
         for row, place in enumerate(places):
             cache.keys[row, :, place:] = cache.values[row, :, place:] = torch.nan
         qkv = torch.randn(batch, 1, (heads + 2 * kv_heads) * head_dim).to(dtype)
@@ -142,25 +148,6 @@ class TestAttention:
         assert given[1].values.cpu().nan_to_num(7).equal(cache.values.nan_to_num(7))
         assert all(fused.attend_step(*given).equal(actual) for _ in range(20))
         assert not given[3].any()
-
-
-@dtypes
-@pytest.mark.parametrize("tokens, experts, top_k", [(1, 128, 8), (5, 3, 3), (64, 256, 32), (17, 60, 1)])
-@pytest.mark.parametrize("normalize", [False, True])
-def test_choose_experts(dtype, tokens, experts, top_k, normalize):
-    tied_logits = torch.randint(-30, 10, (tokens, experts)) / 4
-    arguments = torch.randn(tokens, 2056).to(dtype), tied_logits.to(dtype), top_k, normalize
-    *actual, weights = fused.choose_experts(*on_gpu(arguments))
-    *expected, expected_weights = fused.choose_experts(*arguments)
-    assert all(ours.cpu().equal(theirs) for ours, theirs in zip(actual, expected, strict=True))
-    assert_rounds_alike(weights, expected_weights)
-
-
-@dtypes
-@pytest.mark.parametrize("tokens, experts, width", [(1, 128, 2048), (8, 3, 72), (3, 256, 4104)])
-def test_router_logits(dtype, tokens, experts, width):
-    x, weight = torch.randn(tokens, width).to(dtype), torch.randn(experts, width).to(dtype)
-    assert_rounds_alike(fused.router_logits(x.cuda(), weight.cuda()), (x.float() @ weight.float().T).to(dtype), ulps=1)
 
 
 @pytest.mark.parametrize("batch, past", [(1, 100), (1, 3000), (16, 300), (40, 20), (150, 20)])
@@ -214,8 +201,6 @@ def test_schemas_and_fakes():
         (native.rotate_prompt, x, *cache),
         (native.attend_step, x, *cache, places, counters, 0.1, 0),
         *[(native.attend_prompt, x, *cache, 0.1, 0)] * fused._is_hopper(x.device),
-        (native.router_logits, x[:, 0], residual[:, 0]),
-        (native.choose_experts, x[:, 0], residual[:, 0], 2, True),
     ]:
         torch.library.opcheck(operator.default, tuple(arguments), test_utils=("test_schema", "test_faketensor"))
 

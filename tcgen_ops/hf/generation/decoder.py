@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from tcgen_ops import ops
 from tcgen_ops.nn.fused import Projection
-from tcgen_ops.ops import fused
+from tcgen_ops.ops import fused, mixture
 
 # The sliding window of one attention module, for each class of model whose forward pass this is.
 FAMILIES: dict[str, Callable[[Any], int | None]] = {
+    "GptOssForCausalLM": lambda attention: attention.sliding_window,
     "LlamaForCausalLM": lambda attention: None,
     "MistralForCausalLM": lambda attention: attention.config.sliding_window,
     "MixtralForCausalLM": lambda attention: attention.config.sliding_window,
@@ -38,26 +38,32 @@ def _gated(mlp: Any, norm: fused.Norm, activation: str) -> FeedForward:
     return run
 
 
-def _routed(mlp: Any, norm: fused.Norm, activation: str) -> FeedForward:
-    router, up, down = mlp.gate, mlp.experts.up, mlp.experts.down
+def _stacked(layer: Any) -> fused.Packed:
+    sizes = layer.out_features, layer.in_features, layer.activation_bits
+    return fused.Packed(layer.tiles, layer.row_table, layer.bias, *sizes)
 
-    def run(residual: Tensor) -> tuple[Tensor, Tensor]:
-        rows = fused.add_rms_norm(residual, None, norm).flatten(0, 1)
-        logits = fused.router_logits(rows, router.weight)
-        by_expert, offsets, places, weights = fused.choose_experts(rows, logits, router.top_k, router.norm_topk_prob)
-        by_expert = down(fused.gate(up(by_expert, offsets), activation), offsets)
-        return ops.combine(by_expert, places, weights).view_as(residual), residual
+
+def _routed(mlp: Any, norm: fused.Norm, gate: mixture.Gate) -> FeedForward:
+    router = mlp.router if hasattr(mlp, "router") else mlp.gate
+    layers = _stacked(mlp.experts.up), _stacked(mlp.experts.down)
+    experts = mixture.Experts(*layers, gate, router.top_k, getattr(router, "norm_topk_prob", True))
+
+    def run(residual: Tensor) -> tuple[Tensor, Tensor | None]:
+        rows, logits = mixture.score_experts(residual.flatten(0, 1), norm, router.weight, getattr(router, "bias", None))
+        if mixture.needs_no_sorting(rows, logits, experts):
+            mixture.add_unsorted(residual, rows, logits, experts)
+            return residual, None
+        return mixture.run_sorted(rows, logits, experts).view_as(residual), residual
 
     return run
 
 
 def _feed_forward(mlp: Any, norm: fused.Norm) -> FeedForward:
-    if type(mlp).__name__ == "Qwen3MoeSparseMoeBlock":
-        build, function = _routed, getattr(mlp.experts.activation, "function", None)
-    else:
-        build, function = _gated, getattr(mlp, "act_fn", None)
-    if activation := _ACTIVATIONS.get(type(function).__name__):
-        return build(mlp, norm, activation)
+    original = mlp.experts.activation.original if hasattr(mlp, "experts") else mlp
+    if type(original).__name__ == "GptOssExperts":
+        return _routed(mlp, norm, mixture.Gate("clamped", original.alpha, original.limit))
+    if activation := _ACTIVATIONS.get(type(original.act_fn).__name__):
+        return _gated(mlp, norm, activation) if original is mlp else _routed(mlp, norm, mixture.Gate(activation))
     return lambda residual: (mlp(fused.add_rms_norm(residual, None, norm)), residual)
 
 
@@ -69,6 +75,7 @@ class Block:
         self.head_norms: tuple[Any, ...] = ()
         if hasattr(attention, "q_norm"):
             self.head_norms = attention.q_norm.weight, *_norm(attention.k_norm)
+        self.sinks: Tensor | None = getattr(attention, "sinks", None)
         self.scale: float = attention.scaling
         self.window = window or 0
         self.output = Projection(attention.o_proj)

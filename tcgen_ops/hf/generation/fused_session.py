@@ -87,7 +87,7 @@ class FusedSession:
         _, _, cos, sin, *_ = self._caches[0]
         positions = torch.arange(min(self._capacity, self._max_length), device=decoder.device)
         for table, values in zip((cos, sin), decoder.rotary(cos, positions[None]), strict=True):
-            table[: len(positions)] = values[0]
+            table[: len(positions)] = values[0].repeat(1, decoder.head_dim // values.shape[-1])  # gpt-oss gives half
 
     def _grow(self, capacity: int) -> None:
         decoder = self._decoder
@@ -98,4 +98,4 @@ class FusedSession:
             keys, values = (cos.new_empty(self.batch, decoder.kv_heads, *cos.shape) for _ in range(2))
             if old:  # A layer at a time, so that there are never two whole caches.
                 keys[:, :, : self._length], values[:, :, : self._length], *_ = old.pop(0)
-            self._caches.append(fused.Heads(keys, values, cos, sin, *block.head_norms))
+            self._caches.append(fused.Heads(keys, values, cos, sin, *block.head_norms)._replace(sinks=block.sinks))
