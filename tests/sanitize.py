@@ -10,7 +10,16 @@ from tests.ops.test_fused import on_gpu, random_heads, random_layer, random_norm
 from tests.ops.test_gemm import variety
 from tests.ops.test_mixture import GATES, random_experts
 
-SHAPES = ((3, 33, 192), (13, 70, 1088), (24, 40, 4160), (29, 40, 80), (260, 136, 900), (70, 72, 320, 5))
+# Those with 64 or 448 outputs can be gated, and the widest gives a CTA several tiles.
+SHAPES = (
+    (3, 33, 192),
+    (13, 64, 1088),
+    (24, 40, 4160),
+    (29, 40, 80),
+    (100, 136, 900),
+    (700, 448, 200),
+    (70, 72, 320, 5),
+)
 
 
 def run_fused(dtype=torch.float16):
@@ -45,7 +54,10 @@ def main():
         for bits in (16, 8):
             trial = Trial(Case(list(formats.FORMATS)[turn % 2], torch.float16, *shape, activation_bits=bits), device)
             for plan in variety(trial.plans(), extra=0):
-                assert trial.error_of(trial.run(plan)) is None, plan
+                out = trial.run(plan)
+                assert not (trial.error_of(out) or trial.residual_error_of(plan, out) or trial.gate_error_of(plan)), (
+                    plan
+                )
                 runs += 1
     for format in formats.FORMATS:
         matrix = torch.randn(33, 70, device=device)

@@ -28,6 +28,8 @@ struct Load {
     constexpr float kRoundingLaunchUs = 0.906;
     constexpr float kSerialLaunchUs = 2.3f;    // where kernels cannot overlap
     constexpr float kRoundingWavesUs = 0.958;  // more, if the rows are too many to start early
+    constexpr float kRoundingUsPerLongK =
+        0.00035;  // for each k by which a row is too long to start beside a GEMM
     constexpr float kRoundingBytes = 2.66;
     if (shape.experts > 1) {
       experts = shape.experts * (1 - std::pow(1 - 1.0f / shape.experts, shape.m));
@@ -39,6 +41,7 @@ struct Load {
         experts * ceil_div(shape.n, kGroupRows) * shape.k_tiles() * tile_bytes(shape.format);
     memory_us = (weights + 2.0f * shape.m * (shape.n + shape.k)) / bytes_per_us;
     rounding_us = (card.code_sm >= 90 ? kRoundingLaunchUs : kSerialLaunchUs) +
+                  kRoundingUsPerLongK * std::max(shape.k - kMaxRowBesideGemm, 0) +
                   kRoundingWavesUs * (shape.m > kEarlyRowsPerSm * card.sms) +
                   kRoundingBytes * shape.m * shape.k / bytes_per_us;
   }

@@ -16,6 +16,8 @@ TCGEN_SHARED_FN int64_t fp8_input_bytes(int m, int k_tiles) {
 
 // The most CTAs, of a row each, that an SM takes of a rounding kernel that starts early.
 inline constexpr int kEarlyRowsPerSm = 4;
+// The longest row whose rounding CTA finds registers beside a GEMM's.
+inline constexpr int kMaxRowBesideGemm = 8192;
 
 TCGEN_SHARED_FN int weight_stage_bytes(Format format, int rows) {
   return rows / kGroupRows * tile_bytes(format);

@@ -35,9 +35,10 @@ inline int row_threads(int pieces, int pieces_each = kHeldPieces) {
 // Calls use(names_barriers, launch, early), where the first is an std::bool_constant.
 template <class Use>
 void plan_rounding(const Call& call, Use use) {
-  constexpr int kMaxThreadsBesideGemm = 256, kReservedBytes = 2048;
+  constexpr int kReservedBytes = 2048;
   const int m = call.problem.m, threads = row_threads(call.problem.weights.k_tiles * (kTileK / 16));
-  const bool spreads = call.overlap() && rounds_in_one_wave(call), is_long = threads > kMaxThreadsBesideGemm;
+  const bool spreads = call.overlap() && rounds_in_one_wave(call),
+             is_long = call.problem.k > kMaxRowBesideGemm;
   const int claim =
       spreads && is_long ? call.card.smem_bytes / (ceil_div(m, call.card.sms) + 1) + kReservedBytes : 0;
   const Launch how{.grid = dim3(m),

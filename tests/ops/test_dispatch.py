@@ -77,6 +77,6 @@ def test_hopper_kernels_keep_their_pipelines_and_registers():
     assert usage
     assert all("STACK:0 " in line for name, line in usage.items() if "wgmma_kernel" in name)
     listing = cuobjdump("-sass", "-fun", ",".join(name for name in usage if "wgmma_kernel" in name))
-    # Where ptxas serializes the wgmmas, it waits for all of them after each.
+    # Where ptxas serializes the wgmmas, it waits for all of them after each. Ours wait for all but the last one or two.
     for code in listing.split("Function : ")[1:]:
-        assert code.count("gsb0, 0x1") == len(re.findall(r"[HQ]GMMA\.", code)) > 0, code.split()[0]
+        assert code.count("gsb0, 0x1") == len(re.findall(r"[HQ]GMMA\..*gsb0", code)) > 0, code.split()[0]
