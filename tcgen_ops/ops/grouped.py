@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tcgen_ops.ops.library import WITH_CUDA, native
-from tcgen_ops.ops.matmul import autocast, has_kernel_for, input_gradient, linear, needs_grad
+from tcgen_ops.ops.matmul import autocast, has_kernel_for, input_gradient, linear, needs_grad, runs_in_bf16
 
 
 def route(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,6 +49,9 @@ def grouped_linear(
     `[experts + 1]` on `x`'s device, rising from 0 to `len(x)`.
     """
     x, bias = autocast(x, bias)
+    if runs_in_bf16(x, activation_bits):
+        x, bias = x.bfloat16(), None if bias is None else bias.bfloat16()
+        return grouped_linear(x, tiles, rows, bias, offsets, out_features, in_features, activation_bits).float()
     if x.is_cuda and has_kernel_for(x):
         return native.grouped_linear(x, tiles, rows, bias, offsets, out_features, in_features, activation_bits)
     outputs = [

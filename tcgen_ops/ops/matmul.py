@@ -14,7 +14,7 @@ from tcgen_ops.ops.layout import GROUP_ROWS
 from tcgen_ops.ops.library import WITH_CUDA, native
 
 # Bounds the memory that decoded weights take.
-_BAND_WEIGHTS = 1 << 25
+_BAND_BYTES = 1 << 28
 
 _linear = native.linear.default
 _linear_no_grad = native.linear_no_grad.default
@@ -23,7 +23,11 @@ _linear_no_grad = native.linear_no_grad.default
 @cache
 def _probe_gpu(index: int) -> tuple[torch.dtype, ...]:
     if not WITH_CUDA:
-        warnings.warn("tcgen_ops was built without GPU kernels, so FP4 layers run in plain PyTorch", stacklevel=2)
+        warnings.warn(
+            "tcgen_ops has no kernels for this GPU, so FP4 layers run in plain PyTorch. "
+            "For an NVIDIA card, reinstall it on this machine with `pip install --no-cache-dir`.",
+            stacklevel=2,
+        )
         return ()
     card = plans.card(index)
     if not card.native:
@@ -47,6 +51,13 @@ def has_kernel_for(x: Tensor) -> bool:
     if x.is_cuda:
         return _gpu_takes(x.get_device(), x.dtype)
     return (x.is_cpu or x.is_meta) and x.dtype in NATIVE_DTYPES
+
+
+def runs_in_bf16(x: Tensor, activation_bits: int) -> bool:
+    """No GPU kernel takes float32, so a layer that may round its input takes the bf16 ones."""
+    return (
+        x.dtype == torch.float32 and x.is_cuda and activation_bits < 16 and _gpu_takes(x.get_device(), torch.bfloat16)
+    )
 
 
 def autocast(x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -73,6 +84,9 @@ def linear(
 ) -> Tensor:
     x, bias = autocast(x, bias)
     if not has_kernel_for(x) or not in_features:
+        if runs_in_bf16(x, activation_bits):
+            out = linear(x.bfloat16(), tiles, rows, None, out_features, in_features, activation_bits)
+            return out.float() if bias is None else out + bias.float()
         return _linear_in_torch(x, tiles, rows, bias, out_features, in_features)
     run: Callable[..., Tensor] = _linear_no_grad
     if needs_grad(x, bias):
@@ -95,19 +109,18 @@ def run_plan(
 
 def _bands(tiles: Tensor, rows: Tensor, n: int, k: int, dtype: torch.dtype) -> Iterator[tuple[int, Tensor]]:
     """Yields the first row and the decoded weights of each band."""
-    groups = max(1, _BAND_WEIGHTS // (GROUP_ROWS * max(k, 1)))
+    groups = max(1, _BAND_BYTES // (GROUP_ROWS * max(k, 1) * dtype.itemsize))
     for group in range(0, max(len(tiles), 1), groups):
         first, last = group * GROUP_ROWS, (group + groups) * GROUP_ROWS
         yield first, dequantize(tiles[group : group + groups], rows[first:last], min(n, last) - first, k, dtype)
 
 
 def input_gradient(grad: Tensor, tiles: Tensor, rows: Tensor, n: int, k: int) -> Tensor:
-    total = grad.new_zeros((), dtype=torch.promote_types(grad.dtype, torch.float32))
+    if n * k * grad.element_size() <= _BAND_BYTES:
+        return grad @ dequantize(tiles, rows, n, k, grad.dtype)
+    total = grad.new_zeros(*grad.shape[:-1], k, dtype=torch.promote_types(grad.dtype, torch.float32))
     for first, band in _bands(tiles, rows, n, k, grad.dtype):
-        part = grad[..., first : first + len(band)] @ band
-        if len(band) == n:
-            return part
-        total = total.expand_as(part) + part
+        total += grad[..., first : first + len(band)] @ band
     return total.to(grad.dtype)
 
 

@@ -105,6 +105,8 @@ def choose(
         if where.type != "cuda" or not WITH_CUDA:
             return Plan("torch", reason=f"this build has no kernel for {where.type} devices")
         where = card(where)
+    if dtype == torch.float32 and activation_bits < 16:
+        dtype = torch.bfloat16
     plans = candidates(where, format, dtype, activation_bits, max(m, 1), max(n, 1), max(k, 1))
     if not plans:
         return Plan("torch", reason=f"the code for sm_{where.code_sm} has no kernel for {dtype}")

@@ -76,6 +76,22 @@ def test_autocast(device, dtype):
     assert x.grad.dtype == layer.bias.grad.dtype == torch.float32
 
 
+@pytest.mark.gpu
+def test_float32_runs_on_the_bf16_kernels_where_the_floor_allows():
+    layer, x = make("cuda", torch.float32), torch.randn(3, 80, device="cuda", requires_grad=True)
+    assert layer.kernel_for(3) == "torch"
+    layer.activation_bits = 8
+    if layer.kernel_for(3, torch.bfloat16) == "torch":
+        pytest.skip("this card's code has no kernel for bf16")
+    out = layer(x)
+    assert out.dtype == torch.float32 and layer.kernel_for(3) == layer.kernel_for(3, torch.bfloat16)
+    assert_is_the_product(out.bfloat16(), layer, x.bfloat16())
+    out.sum().backward()
+    torch.testing.assert_close(x.grad, layer.dequantize().sum(0).expand(3, 80), rtol=1e-2, atol=1e-2)
+    with torch.no_grad():
+        assert torch.compile(layer, fullgraph=True, backend="aot_eager")(x).equal(out)
+
+
 def test_conversions_never_touch_the_weights(device):
     linear = nn.Linear(80, 50)
     linear.weight.data *= 1e-12  # a tensor scale that no 16-bit type holds
@@ -159,8 +175,8 @@ def test_the_weight_attribute_reads_and_refuses_writes():
 def test_stands_in_inside_torchs_own_modules(device):
     dense = nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True, device=device).eval()
     packed, x = copy.deepcopy(dense), torch.randn(2, 5, 32, device=device)
-    packed.linear1 = FP4Linear.from_linear(dense.linear1)
-    packed.self_attn.out_proj = FP4Linear.from_linear(dense.self_attn.out_proj)
+    packed.linear1 = FP4Linear.from_linear(dense.linear1, activation_bits=16)
+    packed.self_attn.out_proj = FP4Linear.from_linear(dense.self_attn.out_proj, activation_bits=16)
     dense.linear1.weight.data = packed.linear1.dequantize()
     dense.self_attn.out_proj.weight.data = packed.self_attn.out_proj.dequantize()
     for grad in (True, False):
@@ -169,9 +185,9 @@ def test_stands_in_inside_torchs_own_modules(device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("band_weights", [1 << 25, 1])
-def test_gradients_are_those_of_the_dequantized_layer(device, dtype, band_weights, monkeypatch):
-    monkeypatch.setattr(matmul, "_BAND_WEIGHTS", band_weights)
+@pytest.mark.parametrize("band_bytes", [1 << 28, 1])
+def test_gradients_are_those_of_the_dequantized_layer(device, dtype, band_bytes, monkeypatch):
+    monkeypatch.setattr(matmul, "_BAND_BYTES", band_bytes)
     layer, x = make(device, dtype, n=100), torch.randn(2, 3, 80, device=device, dtype=dtype, requires_grad=True)
     upstream = torch.randn(2, 3, 100, device=device, dtype=dtype)
     ours = torch.autograd.grad(layer(x), (x, layer.bias), upstream)
@@ -201,6 +217,21 @@ def test_compiles_whole_and_once_for_all_row_counts(device, dtype, grad):
             assert out.equal(layer(x))
             if grad:
                 torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (out, layer(x))))
+
+
+@torch.no_grad()
+def test_a_compiled_layer_takes_a_slice_of_a_batch(device):
+    layer, x = make(device, k=64), torch.randn(4, 8, 64, device=device, dtype=torch.float16)
+    assert_is_the_product(torch.compile(lambda x: layer(x[:, 3:, :]), fullgraph=True)(x), layer, x[:, 3:, :])
+
+
+@pytest.mark.parametrize(("format", "bits"), [("nvfp4", 4.6), ("mxfp4", 4.35)])
+def test_weights_stay_packed_through_both_passes(device, format, bits):
+    layer = make(device, k=1024, n=512, format=format)
+    for rows in (1, 300):
+        layer(torch.randn(rows, 1024, device=device, dtype=torch.float16, requires_grad=True)).sum().backward()
+        held = [*layer.parameters(), *layer.buffers(), *filter(torch.is_tensor, vars(layer).values())]
+        assert 8 * sum(tensor.untyped_storage().nbytes() for tensor in held) < bits * 1024 * 512
 
 
 @pytest.mark.gpu

@@ -49,7 +49,8 @@ def test_decoding_never_rounds_its_input(card, m, n, k):
 
 
 def test_dtypes_without_a_kernel_run_in_torch():
-    assert kernel(CARDS["T4"], 1, dtype=torch.bfloat16) == kernel(H100, 1, dtype=torch.float32) == "torch"
+    assert kernel(CARDS["T4"], 1, dtype=torch.bfloat16) == kernel(H100, 1, bits=16, dtype=torch.float32) == "torch"
+    assert kernel(CARDS["T4"], 1, dtype=torch.float32) == "torch" != kernel(H100, 1, dtype=torch.float32)
 
 
 def test_a_card_left_out_of_the_build_is_told_so():
