@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tcgen_ops.nn.weight import ReadOnlyWeight, dtype_after
+from tcgen_ops.ops import fp8
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,9 @@ class FP8Weight:
     def to(self, device: torch.device | str) -> "FP8Weight":
         return replace(self, codes=self.codes.to(device), scales=self.scales.to(device))
 
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        scales = self.scales
-        if scales.shape[1] > 1:
-            scales = scales.repeat_interleave(self.block, dim=1)[:, : self.codes.shape[1]]
-        # Every E4M3 value is exact in 16 bits, so the product is rounded once.
-        return self.codes.view(torch.float8_e4m3fn).to(dtype).mul_(scales)
-
 
 class FP8Linear(nn.Linear):
-    """Holds 8 bits a weight and decodes them for each call. The input is never rounded."""
+    """Holds 8 bits a weight. The input is never rounded."""
 
     # Integer buffers, so that no dtype conversion of the module can touch them.
     weight_codes: Tensor
@@ -67,13 +60,16 @@ class FP8Linear(nn.Linear):
         self.register_parameter("bias", bias)
 
     def quantized_weight(self) -> FP8Weight:
-        return FP8Weight(self.weight_codes, self.weight_scale_bits.view(torch.float32), self.block)
+        return FP8Weight(*self._operands())
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        return self.quantized_weight().dequantize(dtype or self.weight_dtype)
+        return fp8.dequantize(*self._operands(), dtype or self.weight_dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.dequantize(input.dtype), None if self.bias is None else self.bias.to(input.dtype))
+        return fp8.linear(input, *self._operands(), None if self.bias is None else self.bias.to(input.dtype))
+
+    def _operands(self) -> tuple[Tensor, Tensor, int]:
+        return self.weight_codes, self.weight_scale_bits.view(torch.float32), self.block
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tcgen_ops.formats import FORMATS, Format, QuantizedWeight
+from tcgen_ops.ops.library import has_kernels, native
 
 GROUP_ROWS = 32
 TILE_K = 128
@@ -53,14 +54,33 @@ def _pad(matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 def pack(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
     """uint8 tiles `[groups, k tiles, bytes]` and the int32 row table `[32 * groups, 2]`."""
-    format, n = weight.format, weight.out_features
-    tiles, rows = empty(format, n, weight.in_features, weight.codes.device)
+    tiles, rows = empty(weight.format, weight.out_features, weight.in_features, weight.codes.device)
     if not tiles.numel():
         return tiles, rows
+    fill = native.pack if has_kernels(tiles) else _pack_in_torch
+    fill(weight.codes.contiguous(), weight.scales.contiguous(), tiles, rows)
+    if weight.tensor_scale is not None:
+        rows[: weight.out_features, 0] = weight.tensor_scale.reshape(-1).view(torch.int32)
+        rows[:, 1] |= _DIVIDES_BIT * weight.divides
+    return tiles, rows
+
+
+def unpack(tiles: Tensor, rows: Tensor, out_features: int, in_features: int, divides: bool) -> QuantizedWeight:
+    """The inverse of `pack`, with the tensor scale given per row."""
+    format = format_of(tiles)
+    scales = tiles.new_empty(out_features, -(-in_features // format.block))
+    codes = tiles.new_empty(out_features, scales.shape[1] * format.block // 2)
+    if tiles.numel():
+        (native.unpack if has_kernels(tiles) else _unpack_in_torch)(codes, scales, tiles, rows)
+    tensor_scale = tensor_scales(rows)[:out_features].clone() if format.has_tensor_scale else None
+    return QuantizedWeight(format, codes, scales, in_features, tensor_scale, divides)
+
+
+def _pack_in_torch(codes: Tensor, scales: Tensor, tiles: Tensor, rows: Tensor) -> None:
     groups, k_tiles, _ = tiles.shape
-    slices = TILE_K // format.block // 4
-    words = _pad(weight.codes, len(rows), k_tiles * _ROW_BYTES).view(torch.int32)
-    scales = _pad(weight.scales, len(rows), k_tiles * slices * 4)
+    slices = TILE_K // format_of(tiles).block // 4
+    words = _pad(codes, len(rows), k_tiles * _ROW_BYTES).view(torch.int32)
+    scales = _pad(scales, len(rows), k_tiles * slices * 4)
 
     by_parity = torch.stack(_swap_nibbles(words[:, 0::2], words[:, 1::2]), dim=-1).view(torch.uint8)
     blocks = by_parity.view(groups, GROUP_ROWS, k_tiles, 8, 2, 2, 2).permute(0, 2, 1, 3, 6, 4, 5)
@@ -69,33 +89,23 @@ def pack(weight: QuantizedWeight) -> tuple[Tensor, Tensor]:
 
     nonzero = (words & 0x77777777).view(len(rows), scales.shape[1], -1).ne(0).any(-1)
     rows[:, 1] = (scales * nonzero).amax(1)
-    if weight.tensor_scale is not None:
-        rows[:n, 0] = weight.tensor_scale.reshape(-1).view(torch.int32)
-        rows[:, 1] |= _DIVIDES_BIT * weight.divides
-    return tiles, rows
 
 
-def unpack(tiles: Tensor, rows: Tensor, out_features: int, in_features: int, divides: bool) -> QuantizedWeight:
-    """The inverse of `pack`, with the tensor scale given per row."""
-    format = format_of(tiles)
+def _unpack_in_torch(codes: Tensor, scales: Tensor, tiles: Tensor, rows: Tensor) -> None:
     groups, k_tiles, _ = tiles.shape
-    slices = TILE_K // format.block // 4
     blocks = _swizzle(tiles[..., :_CODE_BYTES].unflatten(2, (GROUP_ROWS, _ROW_BYTES)))
     by_parity = blocks.view(groups, k_tiles, GROUP_ROWS, 8, 2, 2, 2).permute(0, 2, 1, 3, 5, 6, 4)
     words = by_parity.reshape(len(rows), k_tiles * _ROW_BYTES).view(torch.int32)
-    codes = torch.stack(_swap_nibbles(words[:, 0::2], words[:, 1::2]), dim=-1).view(torch.uint8).flatten(1)
-    scales = tiles[..., _CODE_BYTES:].unflatten(2, (slices, 8, 4, 4)).permute(0, 4, 3, 1, 2, 5)
-    scales = scales.reshape(len(rows), k_tiles * slices * 4)
+    all_codes = torch.stack(_swap_nibbles(words[:, 0::2], words[:, 1::2]), dim=-1).view(torch.uint8).flatten(1)
+    all_scales = tiles[..., _CODE_BYTES:].unflatten(2, (-1, 8, 4, 4)).permute(0, 4, 3, 1, 2, 5).reshape(len(rows), -1)
+    for part, padded in ((codes, all_codes), (scales, all_scales)):
+        part.copy_(padded[: len(part), : part.shape[1]])
 
-    used = -(-in_features // format.block)
-    return QuantizedWeight(
-        format,
-        codes[:out_features, : used * format.block // 2].contiguous(),
-        scales[:out_features, :used].contiguous(),
-        in_features,
-        tensor_scales(rows)[:out_features].clone() if format.has_tensor_scale else None,
-        divides,
-    )
+
+@torch.library.register_fake("tcgen_ops::pack")
+@torch.library.register_fake("tcgen_ops::unpack")
+def _(codes: Tensor, scales: Tensor, tiles: Tensor, rows: Tensor) -> None:
+    pass
 
 
 def tensor_scales(rows: Tensor) -> Tensor:

@@ -39,6 +39,17 @@ def test_packing_loses_nothing(device, weight):
     assert weight.tensor_scale is None or back.tensor_scale.equal(weight.tensor_scale)
 
 
+@given(any_weight())
+def test_plain_pytorch_packs_alike(device, weight):
+    weight.codes[:, :16] &= 0x88  # zeros, whose scales do not count for the row's largest
+    tiles, rows = layout.pack(weight.to(device))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layout, "has_kernels", lambda _: False)
+        assert all(map(torch.equal, layout.pack(weight.to(device)), (tiles, rows)))
+        back = layout.unpack(tiles, rows, weight.out_features, weight.in_features, weight.divides).to("cpu")
+    assert back.codes.equal(weight.codes) and back.scales.equal(weight.scales)
+
+
 @given(any_weight(), DTYPES)
 def test_dequantize(device, weight, dtype):
     packed = *layout.pack(weight.to(device)), weight.out_features, weight.in_features, dtype
@@ -62,6 +73,9 @@ def test_opcheck(device):
     torch.library.opcheck(native.quantize, (matrix, None))
     torch.library.opcheck(native.quantize, (matrix, torch.ones(40, device=device)))
     torch.library.opcheck(native.dequantize, (*layout.pack(ops.quantize(matrix, "nvfp4")), 40, 70, torch.float16))
+    weight = ops.quantize(matrix, "mxfp4")
+    for op in (native.pack, native.unpack):
+        torch.library.opcheck(op, (weight.codes, weight.scales, *layout.pack(weight)))
 
 
 def test_tiles_of_another_shape_are_refused():
