@@ -5,28 +5,20 @@ Calls rotate over enough copies of the weights to exceed the cache, as the layer
 
 import argparse
 import copy
-import statistics
-import time
 from collections.abc import Sequence
+from itertools import cycle
 
 import torch
 from torch import nn
 
+from benchmarks import timing
 from tcgen_ops import FP4Linear
 from tcgen_ops.ops.library import native
 
 
-def median_seconds(contenders: Sequence[Sequence[nn.Module]], x: torch.Tensor, budget: float) -> list[float]:
-    """Time per call for each list of copies. They take turns, so that other load hits all alike."""
-    times: list[list[float]] = [[] for _ in contenders]
-    deadline, turn = time.perf_counter() + budget, 0
-    while turn < 4 or time.perf_counter() < deadline:
-        for layers, own in zip(contenders, times, strict=True):
-            start = time.perf_counter()
-            layers[turn % len(layers)](x)
-            own.append(time.perf_counter() - start)
-        turn += 1
-    return [statistics.median(own[1:]) for own in times]
+def rotating(layers: Sequence[nn.Module], x: torch.Tensor) -> timing.Call:
+    turns = cycle(layers)
+    return lambda: next(turns)(x)
 
 
 @torch.inference_mode()
@@ -38,7 +30,7 @@ def main() -> None:
     parser.add_argument("--format", default="nvfp4")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--megabytes", type=int, default=512, help="of weights to rotate over")
-    parser.add_argument("--seconds", type=float, default=1.0, help="for each line")
+    parser.add_argument("--rounds", type=int, default=15, help="for each line")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     n, k = args.shape
@@ -53,7 +45,8 @@ def main() -> None:
         packed = FP4Linear.from_linear(dense, args.format)
         contenders = [copies(packed, packed.tiles.nbytes), copies(dense, dense.weight.nbytes)]
         for m in args.rows:
-            ours, theirs = median_seconds(contenders, torch.randn(m, k, dtype=dense.weight.dtype), args.seconds)
+            x = torch.randn(m, k, dtype=dense.weight.dtype)
+            ours, theirs = timing.median_seconds([rotating(layers, x) for layers in contenders], args.rounds)
             print(
                 f"{dtype:9} {m:5} {ours * 1e3:9.2f} {theirs * 1e3:9.2f} {theirs / ours:8.2f}x "
                 f"{packed.tiles.nbytes / ours / 1e9:7.1f} {2 * m * n * k / ours / 1e9:7.0f}"

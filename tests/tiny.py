@@ -73,7 +73,7 @@ def dequantized(original, packed):
         if not list(module.parameters(recurse=False)):
             continue
         twin = packed.get_submodule(name)
-        if hasattr(twin, "dequantize") and name:
+        if isinstance(twin, torch.nn.Linear) and hasattr(twin, "dequantize"):
             weight = twin.dequantize(torch.float32).cpu()
             module.weight = torch.nn.Parameter(weight if isinstance(module, torch.nn.Linear) else weight.T)
         elif type(twin).__name__ == "FP4Experts":

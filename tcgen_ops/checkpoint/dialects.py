@@ -7,8 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from tcgen_ops.checkpoint.files import CONFIG_NAME, CheckpointError, read_json
-from tcgen_ops.checkpoint.writer import MODELOPT_CONFIG_NAME
+from tcgen_ops.checkpoint.files import CONFIG_NAME, MODELOPT_CONFIG_NAME, CheckpointError, read_json
 from tcgen_ops.formats import NVFP4, Format
 from tcgen_ops.nn.packed import ACTIVATION_BITS
 

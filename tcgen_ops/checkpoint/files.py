@@ -15,6 +15,7 @@ from torch import Tensor
 WEIGHTS_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
 CONFIG_NAME = "config.json"
+MODELOPT_CONFIG_NAME = "hf_quant_config.json"
 # Configs, tokenizers, chat templates, model code and terms of use: everything that belongs beside the weights.
 COMPANION_PATTERNS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
 _DTYPES = {

@@ -13,10 +13,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from tcgen_ops.checkpoint.files import COMPANION_PATTERNS, CONFIG_NAME, INDEX_NAME, WEIGHTS_NAME
+from tcgen_ops.checkpoint.files import COMPANION_PATTERNS, CONFIG_NAME, INDEX_NAME, MODELOPT_CONFIG_NAME, WEIGHTS_NAME
 
 SHARD_BYTES = 2 * 10**9
-MODELOPT_CONFIG_NAME = "hf_quant_config.json"
 _PREVIOUS = "previous"
 
 

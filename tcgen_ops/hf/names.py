@@ -37,6 +37,8 @@ _ROLES = {
     "gate_up_proj": "gate_up_proj",
 }
 _ONE_EXPERT = re.compile(rf"(.+)\.(\d+)\.({'|'.join(_ROLES)})\.weight")
+# Speech models put this in place of masked frames. Published ones leave it out, and transformers initialises it.
+_TRAINING_ONLY = r"\bmasked_spec_embed$"
 
 
 class NotRowWise(CheckpointError):
@@ -242,7 +244,7 @@ def check_dense(names: Names, folder: Path) -> None:
     for key, source in model.all_tied_weights_keys.items():
         tied[source] |= {key, source}
         tied[key] = tied[source]
-    optional = [re.compile(pattern) for pattern in model._keys_to_ignore_on_load_missing or ()]
+    optional = [re.compile(pattern) for pattern in (_TRAINING_ONLY, *(model._keys_to_ignore_on_load_missing or ()))]
     missing = [
         key
         for key in names.state

@@ -11,9 +11,9 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from tcgen_ops.checkpoint.dialects import RECORD_KEY
-from tcgen_ops.checkpoint.files import CONFIG_NAME
+from tcgen_ops.checkpoint.files import CONFIG_NAME, MODELOPT_CONFIG_NAME
 from tcgen_ops.checkpoint.storage import Weight
-from tcgen_ops.checkpoint.writer import MODELOPT_CONFIG_NAME, new_files, write_json
+from tcgen_ops.checkpoint.writer import new_files, write_json
 from tcgen_ops.hf.manifest import Manifest
 from tcgen_ops.nn import FP4GroupedLinear
 from tcgen_ops.nn.experts import LoopedLinear

@@ -4,11 +4,22 @@ import copy
 
 import pytest
 import torch
+import transformers
 
 import tcgen_ops
 from tcgen_ops import FP4Config, FP4Linear
 from tcgen_ops.nn.packed import PackedModule
-from tests.tiny import ARCHITECTURES, all_tensors, assert_same_tensors, dequantized, distance, logits, tiny_model
+from tests.tiny import (
+    ARCHITECTURES,
+    INPUT_IDS,
+    all_tensors,
+    assert_same_tensors,
+    dequantized,
+    distance,
+    edit_tensors,
+    logits,
+    tiny_model,
+)
 
 
 @pytest.mark.parametrize(
@@ -85,3 +96,31 @@ def test_renamed_tensors_take_the_dtype_asked_for(architecture, tmp_path):
     tcgen_ops.quantize_model(tiny_model(architecture, torch.bfloat16)).save_pretrained(tmp_path)
     assert {p.dtype for p in tcgen_ops.from_pretrained(tmp_path).parameters()} == {torch.bfloat16}
     assert {p.dtype for p in tcgen_ops.from_pretrained(tmp_path, dtype=torch.float32).parameters()} == {torch.float32}
+
+
+SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 4}
+WHISPER = {"d_model": 64, "encoder_attention_heads": 4, "decoder_attention_heads": 4, "max_source_positions": 10}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "shape"),
+    [
+        ("ViTForImageClassification", SMALL | {"image_size": 32}, (2, 3, 32, 32)),
+        ("Wav2Vec2ForCTC", SMALL | {"conv_dim": [32] * 7}, (2, 2000)),
+        ("WhisperForConditionalGeneration", WHISPER | {"encoder_layers": 1, "decoder_layers": 1}, (2, 80, 20)),
+    ],
+)
+@torch.no_grad()
+def test_vision_and_speech_models(name, settings, shape, tmp_path):
+    cls, x = getattr(transformers, name), torch.randn(shape)
+    original = cls(cls.config_class(**settings)).eval()
+    more = {"decoder_input_ids": INPUT_IDS} if original.config.is_encoder_decoder else {}
+    original.save_pretrained(tmp_path / "dense")
+    edit_tensors(tmp_path / "dense", lambda tensors: tensors.pop("wav2vec2.masked_spec_embed", None))  # as published
+    tcgen_ops.quantize_checkpoint(tmp_path / "dense", tmp_path / "streamed")
+    packed = tcgen_ops.quantize_model(copy.deepcopy(original))
+    packed.save_pretrained(tmp_path / "saved")
+    expected = dequantized(original, packed)(x, **more).logits
+    assert distance(expected, original(x, **more).logits) > 1e-3
+    for model in (packed, *(tcgen_ops.from_pretrained(tmp_path / folder) for folder in ("saved", "streamed"))):
+        assert distance(model(x, **more).logits, expected) < 1e-5
