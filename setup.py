@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,7 +23,8 @@ FAMILY_TARGETS = {
     "sm120": {120: "120f", 121: "120f"},
 }
 TORCH_2_10 = "0x020a000000000000"
-NVCC_FROM_PYPI = "cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.*"
+# Not the extras of cuda-toolkit: torch brings that package, and pip then takes its extras for installed.
+NVCC_PACKAGES = ("nvidia-cuda-nvcc", "nvidia-cuda-crt", "nvidia-nvvm", "nvidia-cuda-cccl", "nvidia-cuda-runtime")
 LEAST_DRIVER = 580
 JOB_MEMORY_BYTES = 3 << 30
 CONTAINER_MEMORY = Path("/sys/fs/cgroup/memory.max")
@@ -34,15 +36,27 @@ def package_folders(name: str) -> list[Path]:
     return [Path(folder) for folder in spec.submodule_search_locations or []] if spec else []
 
 
-def is_recent(nvcc: str) -> bool:
-    version = re.search(r"release (\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout)
-    return version is not None and int(version[1]) >= 13
+def release(nvcc: str) -> str:
+    found = re.search(r"release (\d+\.\d+)", subprocess.run([nvcc, "--version"], capture_output=True, text=True).stdout)
+    return found[1] if found else "0.0"
+
+
+def runtimes_from_pypi() -> dict[str, str]:
+    """Their folders by release. pip's build environment may hold two: torch's, and the newest beside nvcc."""
+    found = (each for each in distributions(name="nvidia-cuda-runtime") if each.version.startswith("13."))
+    return {".".join(each.version.split(".")[:2]): str(each.locate_file("nvidia/cu13")) for each in found}
+
+
+def nvcc_requirements() -> list[str]:
+    """Of the release that torch brought, if any: pip refuses to replace a package in its build environment."""
+    return [f"{name}=={next(iter(runtimes_from_pypi()), '13.0')}.*" for name in NVCC_PACKAGES]
 
 
 def find_nvcc() -> str | None:
     from_pypi = [str(folder / "cu13/bin/nvcc") for folder in package_folders("nvidia")]
     home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    return next(filter(is_recent, filter(None, map(shutil.which, [f"{home}/bin/nvcc", "nvcc", *from_pypi]))), None)
+    found = filter(None, map(shutil.which, [f"{home}/bin/nvcc", "nvcc", *from_pypi]))
+    return next((nvcc for nvcc in found if float(release(nvcc)) >= 13), None)
 
 
 def find_compiler() -> list[str]:
@@ -106,6 +120,9 @@ def ninja_file(library: Path, nvcc: str | None, cards: list[int]) -> str:
     cxx = find_compiler()
     # CXX may begin with a launcher, such as ccache, and end with options.
     cuda = [nvcc, f"-ccbin={[word for word in cxx if shutil.which(word)][-1]}"]
+    if cards and nvcc and nvcc.endswith("nvidia/cu13/bin/nvcc"):
+        runtime = runtimes_from_pypi().get(release(nvcc), Path(nvcc).parents[1])
+        cuda += [f"-I{runtime}/include", f"-L{runtime}/lib"]
     common = ["-std=c++20", "-O3", f"-I{ROOT / 'csrc'}"]
     # Contracted multiply-adds would change the bits of results that the reference defines.
     host = ["-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-fno-trapping-math", "-Wall"]
@@ -149,10 +166,8 @@ class NinjaBuild(build_ext):
         nvcc = find_nvcc()
         cards = choose_cards(nvcc)
         if cards and nvcc is None:
-            sys.exit(
-                f"Building tcgen_ops for a GPU needs nvcc 13. Set CUDA_HOME, or run `pip install '{NVCC_FROM_PYPI}'`. "
-                + CPU_ALONE
-            )
+            fix = f"Set CUDA_HOME, or run `pip install {shlex.join(nvcc_requirements())}`."
+            sys.exit(f"Building tcgen_ops for a GPU needs nvcc 13. {fix} {CPU_ALONE}")
         described = ", ".join(f"sm_{card}" for card in cards)
         print(f"tcgen_ops: building for the CPU{' and ' + described if cards else ' alone'}", file=sys.stderr)
         # A folder for each set of targets keeps switching between them incremental.
@@ -168,7 +183,7 @@ class NinjaBuild(build_ext):
 
 def missing_tools() -> list[str]:
     """What pip should add to its build environment. It asks through egg_info."""
-    return [NVCC_FROM_PYPI] if "egg_info" in sys.argv and not find_nvcc() and choose_cards(None) else []
+    return nvcc_requirements() if "egg_info" in sys.argv and not find_nvcc() and choose_cards(None) else []
 
 
 if __name__ == "__main__":

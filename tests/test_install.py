@@ -4,6 +4,8 @@ import importlib.util
 import os
 import subprocess
 import sys
+from functools import partial
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -19,12 +21,14 @@ def setup(tmp_path, monkeypatch):
     for name in ("PATH", "CUDA_HOME"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setattr(module, "package_folders", lambda name: [tmp_path] * (name == "torch"))
+    monkeypatch.setattr(module, "distributions", lambda name: [])
     return module
 
 
 @pytest.fixture
 def program(tmp_path):
     def make(name, script):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
 
@@ -58,9 +62,23 @@ def test_nvcc_comes_from_pypi_when_a_card_needs_it(setup, program, monkeypatch):
     assert setup.missing_tools() == []
     program("nvidia-smi", "echo '12.0, 580.65.06'; echo '8.6, 580.65.06'")
     assert setup.choose_cards(None) == [86, 120]
-    for release, missing in (("12.8", [setup.NVCC_FROM_PYPI]), ("13.0", [])):
+    for release, is_missing in (("12.8", True), ("13.0", False)):
         program("nvcc", f"echo 'Cuda compilation tools, release {release}'")
-        assert setup.missing_tools() == missing
+        assert ("nvidia-cuda-nvcc==13.0.*" in setup.missing_tools()) == is_missing
+
+
+def test_nvcc_from_pypi_is_matched_with_the_runtime_that_torch_brought(setup, program, monkeypatch, tmp_path):
+    def install_runtime(folder, version):
+        (info := tmp_path / folder / f"nvidia_cuda_runtime-{version}.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Name: nvidia-cuda-runtime\nVersion: {version}\n")
+
+    folders = [str(tmp_path / name) for name in ("with_nvcc", "with_torch")]
+    monkeypatch.setattr(setup, "distributions", partial(distributions, path=folders))
+    install_runtime("with_torch", "13.2.51")
+    assert {requirement.partition("==")[2] for requirement in setup.nvcc_requirements()} == {"13.2.*"}
+    install_runtime("with_nvcc", "13.5.1")
+    program("c++", "true"), program(nvcc := "with_nvcc/nvidia/cu13/bin/nvcc", "echo release 13.2")
+    assert f"-I{folders[1]}/nvidia/cu13/include" in setup.ninja_file(Path("lib.so"), str(tmp_path / nvcc), [90])
 
 
 def test_many_cores_and_little_memory_start_few_compilers(setup, monkeypatch, tmp_path):
