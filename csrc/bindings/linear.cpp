@@ -21,8 +21,8 @@ struct Call {
 Tensor arrange_input(Tensor x, Problem& problem) {
   problem.x_stride = problem.k;
   if (!x.is_contiguous()) {
-    x = torch::stable::reshape(x, {problem.m, problem.k});
-    if (x.stride(1) != 1 || x.stride(0) < problem.k) x = torch::stable::contiguous(x);
+    x = allocating(x, [&] { return torch::stable::reshape(x, {problem.m, problem.k}); });
+    if (x.stride(1) != 1 || x.stride(0) < problem.k) x = as_contiguous(x);
     if (problem.m > 1) problem.x_stride = x.stride(0);
   }
   if (x.is_cuda() && (problem.k % 8 || problem.x_stride % 8 || !is_aligned(x.data_ptr()))) {

@@ -48,13 +48,26 @@ inline bool same_device(const Tensor& a, const Tensor& b) {
 
 inline bool is_aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
 
+// Runs a call that can fail only for want of memory. The stable ABI drops the cause, so this states it, in
+// torch's words, which other libraries look for. tcgen_ops/ops/library.py restores the exception's type.
+template <class Make>
+Tensor allocating(const Tensor& beside, Make make) {
+  try {
+    return make();
+  } catch (const std::runtime_error&) {
+    throw std::runtime_error(std::string(beside.is_cuda() ? "CUDA" : "CPU") +
+                             " out of memory. tcgen_ops could not allocate a tensor.");
+  }
+}
+
 inline Tensor empty_like(const Tensor& tensor, torch::headeronly::IntHeaderOnlyArrayRef sizes,
                          ScalarType type) {
-  return torch::stable::empty(sizes, type, std::nullopt, tensor.device());
+  return allocating(tensor, [&] { return torch::stable::empty(sizes, type, std::nullopt, tensor.device()); });
 }
 
 inline Tensor as_contiguous(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
+  return tensor.is_contiguous() ? tensor
+                                : allocating(tensor, [&] { return torch::stable::contiguous(tensor); });
 }
 
 // `experts` is the length of the leading dimension of stacked weights, or 0 if there is none.

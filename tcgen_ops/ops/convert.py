@@ -6,11 +6,12 @@ from torch import Tensor
 from tcgen_ops import formats
 from tcgen_ops.formats import Format, QuantizedWeight
 from tcgen_ops.ops import layout
-from tcgen_ops.ops.library import has_kernels, native
+from tcgen_ops.ops.library import allocates, has_kernels, native
 
 NATIVE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
+@allocates
 def quantize(weight: Tensor, format: str | Format, global_scale: Tensor | None = None) -> QuantizedWeight:
     """`formats.quantize`, in one pass and with no temporary copy."""
     if not has_kernels(weight) or weight.dtype not in NATIVE_DTYPES:
@@ -22,6 +23,7 @@ def quantize(weight: Tensor, format: str | Format, global_scale: Tensor | None =
     return QuantizedWeight(format, codes, scales, weight.shape[1], global_scale)
 
 
+@allocates
 def dequantize(tiles: Tensor, rows: Tensor, out_features: int, in_features: int, dtype: torch.dtype) -> Tensor:
     """The dense `[out_features, in_features]` matrix that `tiles` hold."""
     if dtype not in NATIVE_DTYPES:

@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tcgen_ops.ops.convert import NATIVE_DTYPES
-from tcgen_ops.ops.library import has_kernels, native
+from tcgen_ops.ops.library import allocates, has_kernels, native
 from tcgen_ops.ops.matmul import autocast, has_kernel_for, needs_grad
 
 # The limits of csrc/gemm/fp8_weights.h.
 _MAX_ROWS, _STEP_K = 32, 64
 
 
+@allocates
 def dequantize(codes: Tensor, scales: Tensor, block: int, dtype: torch.dtype) -> Tensor:
     if has_kernels(codes) and dtype in NATIVE_DTYPES:
         return native.dequantize_fp8(codes, scales, block, dtype)
@@ -25,6 +26,7 @@ def dequantize_in_torch(codes: Tensor, scales: Tensor, block: int, dtype: torch.
     return (codes.view(torch.float8_e4m3fn).float() * steps).to(dtype)
 
 
+@allocates
 def linear(x: Tensor, codes: Tensor, scales: Tensor, block: int, bias: Tensor | None) -> Tensor:
     x, bias = autocast(x, bias)
     return (_Linear.apply if needs_grad(x, bias) else _product)(x, codes, scales, block, bias)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tcgen_ops.ops.library import WITH_CUDA, native
+from tcgen_ops.ops.library import WITH_CUDA, allocates, native
 from tcgen_ops.ops.matmul import autocast, has_kernel_for, input_gradient, linear, needs_grad, runs_in_bf16
 
 
+@allocates
 def route(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Sort the `[tokens, k]` choices by expert, stably.
 
@@ -25,6 +26,7 @@ def route(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     return offsets, (order // chosen.shape[1]).int(), order.argsort().int().view(chosen.shape)
 
 
+@allocates
 def combine(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     """For each token, the sum of its `[tokens, k]` places' rows times their weights."""
     if rows.is_cuda and has_kernel_for(rows) and rows.shape[1] % 8 == 0 and not needs_grad(rows, weights):
@@ -33,6 +35,7 @@ def combine(rows: Tensor, places: Tensor, weights: Tensor) -> Tensor:
     return (rows[places] * wide[..., None]).sum(1).to(rows.dtype)
 
 
+@allocates
 def grouped_linear(
     x: Tensor,
     tiles: Tensor,

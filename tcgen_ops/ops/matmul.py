@@ -11,7 +11,7 @@ from torch import Tensor
 from tcgen_ops.ops import plans
 from tcgen_ops.ops.convert import NATIVE_DTYPES, dequantize
 from tcgen_ops.ops.layout import GROUP_ROWS
-from tcgen_ops.ops.library import WITH_CUDA, native
+from tcgen_ops.ops.library import WITH_CUDA, allocates, native
 
 # Bounds the memory that decoded weights take.
 _BAND_BYTES = 1 << 28
@@ -73,6 +73,7 @@ def needs_grad(x: Tensor, other: Tensor | None) -> bool:
     return torch.is_grad_enabled() and (x.requires_grad or (other is not None and other.requires_grad))
 
 
+@allocates
 def linear(
     x: Tensor,
     tiles: Tensor,

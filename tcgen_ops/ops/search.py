@@ -6,7 +6,7 @@ from torch import Tensor
 from tcgen_ops import formats
 from tcgen_ops.formats import Format, QuantizedWeight
 from tcgen_ops.ops.convert import NATIVE_DTYPES
-from tcgen_ops.ops.library import has_kernels, native
+from tcgen_ops.ops.library import allocates, has_kernels, native
 
 # Distances from the absmax scale's byte, the winner of a tie first; and the range of bytes.
 _CANDIDATES = {
@@ -20,6 +20,7 @@ def search_global_scale(amax: Tensor) -> Tensor:
     return formats.global_scale_for(amax, top_block_scale=256.0)
 
 
+@allocates
 def search(
     weight: Tensor, format: str | Format, global_scale: Tensor | None = None, importance: Tensor | None = None
 ) -> QuantizedWeight:
@@ -50,6 +51,7 @@ def _column_weights(weight: Tensor, format: Format, importance: Tensor | None) -
     return (blocks / blocks.amax(-1, keepdim=True)).nan_to_num(1.0).clamp(min=1e-6).sqrt()
 
 
+@allocates
 def round_coupled(
     targets: Tensor, factor: Tensor, format: Format, global_scale: Tensor | None
 ) -> tuple[Tensor, Tensor]:

@@ -273,7 +273,7 @@ def test_a_new_thread_may_call_it_first():
 @pytest.mark.gpu
 def test_carries_on_after_running_out_of_memory():
     layer, x = make("cuda", k=8, n=100000), torch.randn(4, 8, device="cuda", dtype=torch.float16)
-    with pytest.raises(RuntimeError, match=r"(?i)memory"):
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
         layer(x[:1].expand(10**7, 8))
     assert_is_the_product(layer(x), layer, x)
 

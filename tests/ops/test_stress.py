@@ -171,7 +171,7 @@ def test_experts_past_2_to_the_32_weights():
 def test_a_cpu_layer_carries_on_after_running_out_of_memory():
     weight = QuantizedWeight.concatenate([formats.quantize(torch.randn(64, 8), "nvfp4")] * 2048)
     layer, x = FP4Linear.from_quantized(weight), torch.randn(2, 8)
-    with pytest.raises(RuntimeError, match="memory"):
+    with pytest.raises(torch.OutOfMemoryError, match="CPU out of memory"):
         layer(x[:1].expand(2 * 10**9, 8))
     assert error_of(layer(x), x, weight, x.new_zeros(weight.out_features), 16) is None
 

@@ -17,6 +17,7 @@ from tcgen_ops.hf.generation.fused_session import FusedSession
 from tcgen_ops.hf.generation.graph_session import GraphSession
 from tcgen_ops.hf.generation.stepping import lasting
 from tcgen_ops.hf.saving import packed_class
+from tcgen_ops.ops.library import allocates
 
 Model = TypeVar("Model", bound=nn.Module)
 # A larger cache is given back after the call. Beside so much text, capturing again costs nothing.
@@ -175,7 +176,7 @@ def _optimized_class(packed: Any) -> type:
     @wraps(packed.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         _routes[self] = Route("stock", obstacle or "only greedy and sampled decoding are optimized")
-        return packed.generate(self, *args, **kwargs)
+        return allocates(packed.generate)(self, *args, **kwargs)
 
     members = {"generate": generate, "__module__": packed.__module__, "__qualname__": packed.__qualname__}
     if obstacle:
