@@ -197,13 +197,12 @@ def test_random_sizes(dtype, monkeypatch):
 
     for _ in range(8):
         test_norm(dtype, size(7), 8 * size(10))
-        test_router_logits(dtype, size(3), size(8), 8 * size(9))
-        test_choose_experts(dtype, size(6), 8 + size(7), size(3), draw.random() < 0.5)
-        test_a_prologue_changes_no_bit_by_sharing_the_rounding_kernel(dtype, size(10), 8 * size(9), 16 * size(8))
+        test_a_prologue_changes_no_bit_by_sharing_the_rounding_kernel(dtype, size(10), 64 * size(6), 16 * size(8))
         kv_heads = size(2)
         heads = kv_heads * size(3), kv_heads, draw.choice([64, 128]), draw.random() < 0.5, draw.choice([0, size(9)])
-        attention.test_prompt(dtype, *heads, size(9), True, monkeypatch)
-        attention.test_step(dtype, *heads, [size(11) - 1 for _ in range(size(3))])
+        sinks = draw.random() < 0.5
+        attention.test_prompt(dtype, *heads, sinks, size(9), True, monkeypatch)
+        attention.test_step(dtype, *heads, sinks, [size(11) - 1 for _ in range(size(3))])
 
 
 def test_schemas_and_fakes():

@@ -1,5 +1,7 @@
 """The kernels of a decoding step's experts, against the same operators on the CPU, where they are plain PyTorch."""
 
+import random
+
 import pytest
 import torch
 
@@ -41,6 +43,13 @@ def test_choose_experts(dtype, tokens, experts, top_k, normalize):
     *expected, expected_weights = mixture.choose_experts(*arguments)
     assert all(ours.cpu().equal(theirs) for ours, theirs in zip(actual, expected, strict=True))
     assert_rounds_alike(weights, expected_weights)
+
+
+@dtypes
+def test_choose_experts_at_random_sizes(dtype):
+    draw = random.Random(str(dtype))
+    for _ in range(8):
+        test_choose_experts(dtype, draw.randint(1, 64), draw.randint(8, 136), draw.randint(1, 8), draw.random() < 0.5)
 
 
 @dtypes
