@@ -14,7 +14,7 @@ from torch import Tensor, nn
 import tcgen_ops
 from benchmarks.peers import Humming
 from tcgen_ops.hf import shapes
-from tcgen_ops.hf.running import step_bytes
+from tcgen_ops.hf.speed import step_bytes
 
 PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 128, 256, 2048
 _peer_layers: list[Humming] = []

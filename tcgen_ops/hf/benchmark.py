@@ -10,6 +10,7 @@ import torch
 
 from tcgen_ops.hf import running, shapes
 from tcgen_ops.hf.generation import optimize
+from tcgen_ops.hf.speed import Speed, measure
 from tcgen_ops.nn.packed import PackedModule
 from tcgen_ops.ops.devices import free_bytes
 
@@ -30,8 +31,8 @@ class Comparison:
     dtype: str
     format: str
     workload: Workload
-    fp4: running.Speed
-    dense: running.Speed | None
+    fp4: Speed
+    dense: Speed | None
     """The same architecture with random weights, which run at the same speed. None if not asked for or too large."""
 
 
@@ -68,15 +69,13 @@ def compare(
     else:
         model = running.load_packed(name, device, dtype, activation_bits, format, quantize_head, trust_remote_code)
     format = "+".join(sorted({module.format.name for module in model.modules() if isinstance(module, PackedModule)}))
-    fp4, dense = running.measure(model, *sizes), None
+    fp4, dense = measure(model, *sizes), None
     del model
     gc.collect()
     dense_bytes = running.weight_bytes(shapes.random_model(config, "meta", dtype, trust_remote_code=trust_remote_code))
     if baseline and dense_bytes < free_bytes(device):
         with suppress(torch.OutOfMemoryError):
-            dense = running.measure(
-                shapes.random_model(config, device, dtype, trust_remote_code=trust_remote_code), *sizes
-            )
+            dense = measure(shapes.random_model(config, device, dtype, trust_remote_code=trust_remote_code), *sizes)
     where = (
         torch.cuda.get_device_name(device) if device.type == "cuda" else f"{device} ({torch.get_num_threads()} threads)"
     )

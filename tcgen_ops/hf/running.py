@@ -1,7 +1,6 @@
-"""Loads whatever model a user names, generates text with it, and measures how fast."""
+"""Loads whatever model a user names, and generates text with it."""
 
 import os
-import statistics
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +9,12 @@ import torch
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, TextStreamer
 
-from tcgen_ops import ops
 from tcgen_ops.checkpoint.dialects import read_declared
 from tcgen_ops.checkpoint.files import TensorFiles, locate
 from tcgen_ops.hf import models
-from tcgen_ops.hf.generation import last_generation, optimize
+from tcgen_ops.hf.generation import optimize
 from tcgen_ops.hf.loading import from_pretrained
 from tcgen_ops.hf.quantizer import FP4Config
-from tcgen_ops.ops.library import WITH_CUDA
 
 
 def default_dtype(config: PreTrainedConfig, device: torch.device) -> torch.dtype:
@@ -80,72 +77,6 @@ def weight_bytes(model: nn.Module) -> int:
 
 
 @dataclass(frozen=True)
-class Speed:
-    prompt_tokens_per_s: float
-    decode_tokens_per_s: float
-    """Summed over the batch."""
-    weight_bytes: int
-    peak_bytes: int | None
-    """The most that torch had allocated on the GPU while generating."""
-    loop: str
-    """The one that ran behind `generate`: "fused", "graph" or "stock"."""
-    bound_tokens_per_s: float | None
-    """The decoding speed if the GPU did nothing but read weights and cache, at its memory's nominal rate."""
-
-
-def step_bytes(model: Any, batch: int, context: int) -> float:
-    """What one decoding step must read. Each token is taken to choose its experts at random."""
-    config, embedding = model.config.get_text_config(), model.get_input_embeddings()
-    total: float = weight_bytes(model)
-    if embedding.weight is not getattr(model.get_output_embeddings(), "_parameters", {}).get("weight"):
-        total -= embedding.weight.nbytes
-    for name, module in model.named_modules():
-        if name.endswith(".experts") and (experts := getattr(module, "num_experts", 0)):
-            total -= weight_bytes(module) * (1 - getattr(config, "num_experts_per_tok", experts) / experts) ** batch
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    window = min(context, getattr(config, "sliding_window", None) or context)
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    cached = sum({"full_attention": context, "sliding_attention": window}.get(kind, 0) for kind in kinds)
-    return total + 2 * batch * cached * kv_heads * head_dim * embedding.weight.element_size()
-
-
-def _bound(model: Any, batch: int, context: int) -> float | None:
-    if (
-        model.device.type != "cuda"
-        or not WITH_CUDA
-        or not hasattr(model.config.get_text_config(), "num_attention_heads")
-    ):
-        return None
-    return batch * ops.card(model.device).memory_gb_per_s * 1e9 / step_bytes(model, batch, context)
-
-
-def measure(model: Any, batch: int, prompt_tokens: int, new_tokens: int, repeats: int) -> Speed:
-    """Median wall-clock times around `model.generate`, after a first run. The first new token counts as prompt."""
-    _check_can_generate(model, prompt_tokens, new_tokens)
-    device, text_config = model.device, model.config.get_text_config()
-    generator = torch.Generator().manual_seed(0)
-    prompt = torch.randint(text_config.vocab_size, (batch, prompt_tokens), generator=generator).to(device)
-
-    def seconds(count: int) -> float:
-        start = time.perf_counter()
-        options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": None, "pad_token_id": 0}
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).cpu()
-        return time.perf_counter() - start
-
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-    seconds(new_tokens), seconds(1)
-    first, whole = (statistics.median(seconds(count) for _ in range(repeats)) for count in (1, new_tokens))
-    # On a busy machine a short run can take no longer than its own prompt.
-    decoding = whole - first if whole > first else whole
-    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
-    rates = batch * prompt_tokens / first, batch * (new_tokens - 1) / decoding
-    loop = route.path if (route := last_generation(model)) else "stock"
-    return Speed(*rates, weight_bytes(model), peak, loop, _bound(model, batch, prompt_tokens + new_tokens // 2))
-
-
-@dataclass(frozen=True)
 class Reply:
     text: str
     prompt_tokens: int
@@ -170,7 +101,7 @@ def reply(
         ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     else:
         ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
-    _check_can_generate(model, ids.shape[1], max_new_tokens)
+    check_can_generate(model, ids.shape[1], max_new_tokens)
     options: dict[str, Any] = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
     if stream:
         options["streamer"] = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
@@ -184,7 +115,7 @@ def reply(
     return Reply(tokenizer.decode(new, skip_special_tokens=True), ids.shape[1], len(new), seconds)
 
 
-def _check_can_generate(model: Any, prompt_tokens: int, new_tokens: int) -> None:
+def check_can_generate(model: Any, prompt_tokens: int, new_tokens: int) -> None:
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text")
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
