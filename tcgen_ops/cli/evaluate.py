@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     bits = min((layer.activation_bits for layer in model.modules() if isinstance(layer, PackedModule)), default=16)
     with evaluation.inputs_rounded(model, windows.shape[1]) as simulated:
         scores = evaluation.compare(model, reference, windows, progress=True)
-        losses = evaluation.block_losses(model, reference, windows[:_RANKING_WINDOWS]) if args.worst else {}
+        losses = evaluation.layer_losses(model, reference, windows[:_RANKING_WINDOWS]) if args.worst else {}
     worst = dict(list(losses.items())[: args.worst])
     if args.json:
         options.print_json(asdict(scores) | {"activation_bits": bits, "simulated": bool(simulated), "worst": worst})

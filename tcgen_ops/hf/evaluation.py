@@ -1,7 +1,7 @@
 """How far a quantized language model is from its original."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,11 +13,15 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from tcgen_ops import formats, ops
+from tcgen_ops.nn.experts import FP4Experts
 from tcgen_ops.nn.fake import round_input
+from tcgen_ops.nn.linear import FP4Linear
 from tcgen_ops.nn.packed import PackedModule
-from tcgen_ops.quantize.calibration.blocks import find_blocks, first, forward_replaced
+from tcgen_ops.quantize.calibration.blocks import forward_replaced
 from tcgen_ops.quantize.calibration.sensitivity import fisher_loss
-from tcgen_ops.quantize.selection import matrices_of
+from tcgen_ops.quantize.calibration.stages import arguments
+
+_FITTING_ROUNDS = 4
 
 
 @dataclass(frozen=True)
@@ -93,28 +97,52 @@ def compare(model: Any, reference: Any, windows: Tensor, progress: bool = False)
     )
 
 
-def block_losses(model: nn.Module, reference: Any, windows: Tensor) -> dict[str, float]:
-    """For each block, the largest first: the KL if it alone were quantized, estimated to second order."""
-    matrices = [matrix for name, module in reference.named_modules() for matrix in matrices_of(name, module)]
-    if (blocks := find_blocks(reference, matrices)) is None:
-        return {}
-    losses = {f"{blocks}.{index}": 0.0 for index in range(len(reference.get_submodule(blocks)))}
-    watched: dict[str, tuple[Tensor, Tensor]] = {}
+def layer_losses(model: nn.Module, reference: Any, windows: Tensor) -> dict[str, float]:
+    """For each packed layer, the largest first: the KL if it alone were quantized, estimated to second order.
 
-    def watch(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    A module of stacked experts counts as one layer.
+    """
+    stand_ins: dict[str, Callable[..., Tensor]] = {}
+    originals = dict(reference.named_modules())
+    for name, layer in model.named_modules():
+        if name in originals and isinstance(layer, FP4Experts):
+            stand_ins[name] = layer
+        elif name in originals and isinstance(layer, FP4Linear):
+            stand_ins[name] = _unfolded(layer, originals[name])
+    watched: list[tuple[str, Tensor, Tensor]] = []
+
+    def watch(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:
         with torch.no_grad():
-            change = first(model.get_submodule(name)(*args, **kwargs)) - first(output)
-        watched[name] = first(output).requires_grad_(), change
+            change = stand_ins[name](*arguments(args, kwargs)).view_as(output) - output
+        watched.append((name, output.requires_grad_(), change))
+        return output.clone()  # The model may change it in place.
 
-    generator = torch.Generator().manual_seed(0)
+    losses, generator = dict.fromkeys(stand_ins, 0.0), torch.Generator().manual_seed(0)
     with ExitStack() as stack, torch.enable_grad():
         for name in losses:
-            stack.enter_context(
-                reference.get_submodule(name).register_forward_hook(partial(watch, name), with_kwargs=True)
-            )
-        for window in windows:
+            stack.enter_context(originals[name].register_forward_hook(partial(watch, name), with_kwargs=True))
+        for window in windows if losses else ():
             logits = reference(input_ids=window[None].to(reference.device), use_cache=False).logits
-            gradients = torch.autograd.grad(fisher_loss(logits, generator), [output for output, _ in watched.values()])
-            for (name, (_, change)), gradient in zip(watched.items(), gradients, strict=True):
-                losses[name] += float((gradient.float() * change).sum(-1).square().mean()) / 2 / len(windows)
+            outputs = [output for _, output, _ in watched]
+            gradients = torch.autograd.grad(fisher_loss(logits, generator), outputs, materialize_grads=True)
+            for (name, _, change), gradient in zip(watched, gradients, strict=True):
+                losses[name] += float((gradient.float() * change).sum(-1).square().sum()) / 2 / windows.numel()
+            watched.clear()
     return dict(sorted(losses.items(), key=lambda item: -item[1]))
+
+
+@torch.no_grad()
+def _unfolded(layer: FP4Linear, original: Any) -> Callable[[Tensor], Tensor]:
+    """`layer` on the scale of `original`: quantizers move a factor for each channel from one layer to the next."""
+    # Running a layer takes in the transforms that some checkpoints put around its weights.
+    units = original.weight.new_zeros(1 + layer.in_features, layer.in_features)
+    units[1:].fill_diagonal_(1)
+    ours, theirs = layer(units).float(), original(units).float()
+    our_bias, their_bias = ours[0].clone(), theirs[0].clone()
+    ours, theirs = ours[1:] - our_bias, theirs[1:] - their_bias
+    products, squares, rows = ours * theirs, theirs.square(), torch.ones_like(our_bias)
+    for _ in range(_FITTING_ROUNDS):
+        columns = (products @ rows / (squares @ rows.square())).nan_to_num(1.0)
+        rows = (columns @ products / (columns.square() @ squares)).nan_to_num(1.0)
+    columns, rows = (factors.where(factors != 0, 1.0) for factors in (columns, rows))
+    return lambda x: ((layer((x / columns).to(x.dtype)) - our_bias) / rows + their_bias).to(x.dtype)

@@ -4,6 +4,7 @@ import copy
 import json
 
 import pytest
+import torch
 import torch.nn.functional as F
 
 import tcgen_ops
@@ -43,7 +44,41 @@ def test_experts_are_simulated_too():
         assert 1e-3 < distance(logits(model), exact) < 0.15
 
 
-def test_the_command_finds_the_damaged_layer(tmp_path, capsys):
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen3_moe"])
+def test_a_layers_loss_is_the_kl_with_it_alone_quantized(architecture, device):
+    original, windows = tiny_model(architecture).to(device), torch.randint(101, (16, 64))
+    packed = quantize_model(copy.deepcopy(original), activation_bits=16)
+    losses = evaluation.layer_losses(packed, original, windows)
+    assert len(losses) == {"llama": 14, "gpt2": 8, "qwen3_moe": 10}[architecture]
+    # An error in the last block's MLP reaches no other token, and changes no routing.
+    last = [name for name in losses if ".1.mlp." in name]
+    assert last
+    for name in last:
+        alone = copy.deepcopy(original)
+        alone.set_submodule(name, packed.get_submodule(name))
+        assert losses[name] == pytest.approx(evaluation.compare(alone, original, windows).kl, rel=0.25), name
+
+
+def test_factors_moved_between_layers_are_no_loss():
+    original, windows = tiny_model(), torch.randint(101, (8, 64))
+    folded = copy.deepcopy(original)
+    for block in folded.model.layers:
+        for source, layers in (
+            (block.post_attention_layernorm.weight.data[:, None], (block.mlp.gate_proj, block.mlp.up_proj)),
+            (block.mlp.up_proj.weight.data, (block.mlp.down_proj,)),
+        ):
+            factors = 0.6 + 0.8 * torch.rand(len(source))
+            source /= factors[:, None]
+            for layer in layers:
+                layer.weight.data *= factors
+    plain, moved = (
+        evaluation.layer_losses(quantize_model(model, activation_bits=16), original, windows)
+        for model in (copy.deepcopy(original), folded)
+    )
+    assert moved == pytest.approx(plain, rel=0.5)
+
+
+def test_the_command_lists_the_layers_that_lose_most(tmp_path, capsys):
     tiny_model(num_hidden_layers=3).save_pretrained(tmp_path / "original")
     tiny_tokenizer().save_pretrained(tmp_path / "original")
     tcgen_ops.quantize_checkpoint(tmp_path / "original", tmp_path / "fp4", ignore=["layers.0", "layers.2"])
@@ -56,9 +91,9 @@ def test_the_command_finds_the_damaged_layer(tmp_path, capsys):
         reports.append(json.loads(capsys.readouterr().out))
     assert [report["simulated"] for report in reports] == [False, True]
     assert reports[0]["predictions"] == 4 * 63 and 0 < reports[0]["kl"] < reports[1]["kl"]
-    (worst, loss), *others = reports[0]["worst"].items()
-    assert worst == "model.layers.1" and loss == pytest.approx(reports[0]["kl"], rel=0.5)
-    assert [loss for _, loss in others] == [0, 0]
+    worst = reports[0]["worst"]
+    assert len(worst) == 5 and all(name.startswith("model.layers.1.") and name.endswith("_proj") for name in worst)
+    assert list(worst.values()) == sorted(worst.values(), reverse=True)
 
     assert main([*command, str(tmp_path / "original")]) == 0
     assert "4 bits, simulated" in capsys.readouterr().out
