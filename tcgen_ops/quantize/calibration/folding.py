@@ -72,18 +72,17 @@ class _Fold:
         return torch.ones_like(factors).index_put_((self.index,), factors[self.index])
 
     def balancing_factors(self, sensitivity: Sensitivity) -> Tensor:
-        """Makes each input as large as its column, which is best for rounding either."""
-        weight = torch.cat(self.consumers)
-        importance = with_floor(sensitivity.outputs().diagonal(len(weight)))
-        column_power = (weight.square() * (importance / importance.max())[:, None]).sum(0)
+        """Makes each input as large as the cost of an error in it, which is best for rounding it and its column."""
 
         def per_channel(values: Tensor, reduce: str) -> Tensor:
             # On the CPU, where the order of a sum is fixed.
             reduced = torch.zeros(self.channels, device="cpu").scatter_reduce(0, self.index.cpu(), values.cpu(), reduce)
             return reduced.to(values)
 
-        powers = (with_floor(per_channel(power, "sum")) for power in (sensitivity.input_power, column_power))
-        logs = (next(powers).log() - next(powers).log()) / 4
+        power, cost = (
+            with_floor(per_channel(values, "sum")) for values in (sensitivity.input_power, sensitivity.input_curvature)
+        )
+        logs = (power.log() - cost.log()) / 4
         factors = (logs - logs[self.index].mean()).exp().clamp(1 / _MAX_FACTOR, _MAX_FACTOR)
         # No input grows past the largest there was, so that a model that fits fp16 still does.
         amax = per_channel(sensitivity.input_amax, "amax")

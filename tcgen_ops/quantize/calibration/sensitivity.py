@@ -27,6 +27,8 @@ class Sensitivity(NamedTuple):
     """How many times an ordinary token a window's first one counts. Models park their attention on it."""
     input_power: Tensor
     input_amax: Tensor
+    input_curvature: Tensor
+    """What an error in each input costs, up to a factor."""
 
     def outputs(self) -> OutputMoment:
         return OutputMoment(self.rows, self.moments)
@@ -52,9 +54,10 @@ class _Sums:
         self.gradient_power = torch.zeros(2, device=device)  # first tokens, then the others
         self.input_power = torch.zeros(2, stage.matrices[0].in_features, device=device)
         self.input_amax = torch.zeros_like(self.input_power[0])
+        self.input_curvature = torch.zeros_like(self.input_amax)
 
-    def add(self, x: Tensor, gradient: Tensor) -> None:
-        """Both are `[windows, tokens, channels]`."""
+    def add(self, x: Tensor, input_gradient: Tensor, gradient: Tensor) -> None:
+        """All are `[windows, tokens, channels]`."""
         power = gradient.square().sum(-1, keepdim=True)
         for total, values in ((self.gradient_power[:, None], power), (self.input_power, x.square())):
             total[0] += values[:, 0].sum(0)
@@ -62,6 +65,7 @@ class _Sums:
         self.input_amax = self.input_amax.maximum(x.abs().amax((0, 1)))
         # Gradients are heavy-tailed. Counting a token by the root of its cost gives a steadier estimate.
         weights = (x.square().sum(-1, keepdim=True) / power).pow(0.25).nan_to_num(0.0, 0.0)
+        self.input_curvature += (input_gradient * weights).square_().sum((0, 1))
         padded = F.pad((gradient * weights).flatten(0, 1), (0, self.rows.numel() - gradient.shape[-1]))
         by_segment = padded.T.contiguous()[self.rows]
         self.moments.baddbmm_(by_segment, by_segment.mT)
@@ -69,7 +73,8 @@ class _Sums:
     def result(self, length: int) -> Sensitivity:
         first_token = (self.gradient_power[0] / self.gradient_power[1] * (length - 1)).nan_to_num(1.0).clamp(max=length)
         power = first_token * self.input_power[0] + self.input_power[1]
-        return Sensitivity(*(t.cpu() for t in (self.rows, self.moments, first_token, power, self.input_amax)))
+        found = self.rows, self.moments, first_token, power, self.input_amax, self.input_curvature
+        return Sensitivity(*(t.cpu() for t in found))
 
 
 def measure(
@@ -81,7 +86,7 @@ def measure(
     seen: dict[str, tuple[Tensor, Tensor]] = {}
 
     def record(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor) -> Tensor:
-        seen[name] = arguments(args, kwargs)[0].detach(), output.requires_grad_()
+        seen[name] = arguments(args, kwargs)[0].requires_grad_(), output.requires_grad_()
         return output.clone()  # The model may change it in place.
 
     with ExitStack() as stack:
@@ -93,11 +98,12 @@ def measure(
             with torch.enable_grad():
                 hidden = hidden.to(device).float().requires_grad_()
                 output = call(block, hidden.clone())
-            wanted = [hidden, *(y for _, y in seen.values())]
+            wanted = [hidden, *(tensor for pair in seen.values() for tensor in pair)]
             of_input, *rest = torch.autograd.grad(output, wanted, gradients[batch].to(device), materialize_grads=True)
             gradients[batch] = of_input.cpu()
-            by_name, shape = dict(zip(seen, rest, strict=True)), (*hidden.shape[:2], -1)
+            at_input, at_output = (dict(zip(seen, rest[side::2], strict=True)) for side in range(2))
             for stage, total in sums.items():
-                gradient = torch.cat([by_name[matrix.module] for matrix in stage.matrices], -1)
-                total.add(seen[stage.module][0].reshape(shape), gradient.reshape(shape))
+                gradient = torch.cat([at_output[matrix.module] for matrix in stage.matrices], -1)
+                found = seen[stage.module][0].detach(), at_input[stage.module], gradient
+                total.add(*(tensor.reshape(*hidden.shape[:2], -1) for tensor in found))
     return {stage.module: total.result(inputs[0].shape[1]) for stage, total in sums.items()}
