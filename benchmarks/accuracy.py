@@ -76,6 +76,20 @@ def original_predictions(model: Any, windows: Tensor, folder: Path) -> Iterator[
         yield torch.load(path, mmap=True)
 
 
+def load_with_compressed_tensors(folder: Path, window: Tensor, device: torch.device) -> Any:
+    """It rounds inputs under the scales in the file, as other engines do. Prints how well it agrees without that."""
+    from compressed_tensors.quantization import disable_quantization, enable_quantization
+    from transformers import AutoModelForCausalLM
+
+    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map=device)
+    model.hf_quantizer.compressor.decompress_model(model)
+    ours = tcgen_ops.from_pretrained(folder, 16, dtype=torch.float32, device_map=device)
+    torch.nn.Module.float(model).apply(disable_quantization)  # It unpacks to bf16, and transformers refuses casts.
+    expected, actual = (each(window[None].to(device)).logits for each in (ours, model))
+    print(f"{folder.name}: logits differ by {(actual - expected).norm() / expected.norm():.2%} in compressed-tensors")
+    return model.apply(enable_quantization)
+
+
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -85,7 +99,8 @@ def main() -> None:
     parser.add_argument("--calibration", type=Path)
     parser.add_argument("--cases", nargs="+", choices=[*CASES, *PEER_CASES], default=list(CASES))
     parser.add_argument("--tokens", type=int, help="to calibrate on (default: the method's own)")
-    parser.add_argument("--activation-bits", type=int, nargs="+", default=[16, 4])
+    parser.add_argument("--activation-bits", type=int, nargs="*", default=[16, 4])
+    parser.add_argument("--compressed-tensors", action="store_true", help="also run the checkpoints in that package")
     parser.add_argument("--windows", type=int, default=16, help="of 512 tokens")
     options.add_device(parser)
     args = parser.parse_args()
@@ -97,23 +112,31 @@ def main() -> None:
     tokenizer = running.load_tokenizer(args.model)
     original = running.load_original(args.model, args.device, torch.float32)
     texts = {p.stem: text.windows(text.read_documents(p), tokenizer, 512, args.windows, False) for p in args.text}
+
+    def report(label: str, model: Any) -> None:
+        for name, windows in texts.items():
+            expected = original_predictions(original, windows, args.work / "original" / name)
+            with evaluation.inputs_rounded(model, windows.shape[1]):
+                s = evaluation.score(windows, expected, (evaluation.log_probabilities(model, w) for w in windows))
+            print(
+                f"{label:36} {name:16} KL {s.kl:.4f} +- {s.kl_error or 0:.4f}  "
+                f"perplexity {s.perplexity:.2f} ({s.reference_perplexity:.2f})  top-1 {s.top1_agreement:.1%}",
+                flush=True,
+            )
+
     for case in args.cases:
-        if not (args.work / case).exists():
+        if not (folder := args.work / case).exists():
             wall, cpu = time.perf_counter(), time.process_time()
             (quantize_with_peer if case in PEER_CASES else quantize)(args, case)
             seconds = f"{time.perf_counter() - wall:.0f} s, {time.process_time() - cpu:.0f} CPU s"
             print(f"{case}: quantized in {seconds} on {args.device}, {torch.get_num_threads()} threads", flush=True)
         for bits in args.activation_bits:
-            model = tcgen_ops.from_pretrained(args.work / case, bits, dtype=torch.float32, device_map=args.device)
-            for name, windows in texts.items():
-                expected = original_predictions(original, windows, args.work / "original" / name)
-                with evaluation.inputs_rounded(model, windows.shape[1]):
-                    s = evaluation.score(windows, expected, (evaluation.log_probabilities(model, w) for w in windows))
-                print(
-                    f"{case:22} A{bits:<2} {name:16} KL {s.kl:.4f} +- {s.kl_error or 0:.4f}  "
-                    f"perplexity {s.perplexity:.2f} ({s.reference_perplexity:.2f})  top-1 {s.top1_agreement:.1%}",
-                    flush=True,
-                )
+            report(
+                f"{case} A{bits}", tcgen_ops.from_pretrained(folder, bits, dtype=torch.float32, device_map=args.device)
+            )
+        if args.compressed_tensors:
+            window = next(iter(texts.values()))[0]
+            report(f"{case} compressed-tensors", load_with_compressed_tensors(folder, window, args.device))
 
 
 if __name__ == "__main__":
