@@ -34,6 +34,7 @@ def killed_at(step, folder, work):
 
         try:
             torch.set_num_threads(1)  # The parent's threads are not there.
+            gc.freeze()  # Nor is its CUDA context, which freeing its garbage might call.
             sys.addaudithook(watch)
             work()
             os._exit(0)
