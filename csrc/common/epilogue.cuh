@@ -12,6 +12,8 @@
 
 namespace tcgen {
 
+inline constexpr float kLog2e = 1.44269504f;
+
 __device__ __forceinline__ float widen(uint16_t bits, Dtype dtype) {
   return dtype == Dtype::kBf16 ? float_of(bits << 16) : __half2float(__ushort_as_half(bits));
 }
@@ -55,7 +57,7 @@ __device__ __forceinline__ uint32_t narrow_pair(float low, float high, Dtype dty
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-__device__ __forceinline__ float2 widen_both(uint32_t pair, Dtype dtype) {
+__device__ __forceinline__ float2 widen_pair(uint32_t pair, Dtype dtype) {
   if (dtype == Dtype::kBf16) return {float_of(pair << 16), float_of(pair & 0xFFFF0000)};
   return __half22float2(reinterpret_cast<const __half2&>(pair));
 }
@@ -86,11 +88,10 @@ __device__ __forceinline__ void times_even_polynomial(float (&values)[kCount], c
 template <int kPairs>
 __device__ __forceinline__ void apply_gate(Activation activation, const uint32_t (&gates)[kPairs],
                                            uint32_t (&ups)[kPairs], Dtype dtype) {
-  constexpr float kLog2e = 1.44269504f;
   float x[2 * kPairs], logits[2 * kPairs];
 #pragma unroll
   for (int i = 0; i < 2 * kPairs; ++i) {
-    const float2 both = widen_both(gates[i / 2], dtype);
+    const float2 both = widen_pair(gates[i / 2], dtype);
     logits[i] = x[i] = i % 2 ? both.y : both.x;
   }
   // A minimax fit for the normal distribution: GELU is within 2e-5 of its value, plus 4e-9 |x|.

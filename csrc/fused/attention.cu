@@ -63,8 +63,8 @@ class Rotation {
 #pragma unroll
     for (int i = 0; i < Head::kPairs; ++i) {
       const uint32_t opposite = __shfl_xor_sync(~0u, head.pairs[i], 16) ^ signs;
-      head.pairs[i] = add_pairs<kDtype>(multiply_pairs<kDtype>(head.pairs[i], cos_.pairs[i]),
-                                        multiply_pairs<kDtype>(opposite, sin_.pairs[i]));
+      head.pairs[i] = add_pairs<kDtype>(multiply_pairs(head.pairs[i], cos_.pairs[i], kDtype),
+                                        multiply_pairs(opposite, sin_.pairs[i], kDtype));
     }
     return head;
   }
@@ -313,7 +313,7 @@ __global__ void __maxnreg__(136) attention_kernel(const bool early, const Step s
       const Head value = new_value[lane];
 #pragma unroll
       for (int i = 0; i < Head::kPairs; ++i) {
-        const float2 pair = widen_pair<kDtype>(value.pairs[i]);
+        const float2 pair = widen_pair(value.pairs[i], kDtype);
         result.sums.of[2 * i] = pair.x, result.sums.of[2 * i + 1] = pair.y;
       }
     }

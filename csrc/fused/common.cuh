@@ -8,35 +8,23 @@
 
 namespace tcgen::cuda {
 
-inline constexpr float kLog2e = 1.44269504f;
-
-template <Dtype kDtype>
-__device__ __forceinline__ float2 widen_pair(uint32_t pair) {
-  return {__low2float(Pair<kDtype>::vector(pair)), __high2float(Pair<kDtype>::vector(pair))};
-}
-
-// These two are never contracted into one multiply-add, which would skip a rounding.
+// Never contracted into a multiply-add, which would skip a rounding.
 template <Dtype kDtype>
 __device__ __forceinline__ uint32_t add_pairs(uint32_t a, uint32_t b) {
   return Pair<kDtype>::bits(__hadd2_rn(Pair<kDtype>::vector(a), Pair<kDtype>::vector(b)));
 }
 
 template <Dtype kDtype>
-__device__ __forceinline__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
-  return Pair<kDtype>::bits(__hmul2_rn(Pair<kDtype>::vector(a), Pair<kDtype>::vector(b)));
-}
-
-template <Dtype kDtype>
 __device__ __forceinline__ float add_products(float sum, uint32_t a, uint32_t b) {
-  const float2 x = widen_pair<kDtype>(a), y = widen_pair<kDtype>(b);
+  const float2 x = widen_pair(a, kDtype), y = widen_pair(b, kDtype);
   return fmaf(x.y, y.y, fmaf(x.x, y.x, sum));
 }
 
 // The last step of RMSNorm.
 template <Dtype kDtype>
 __device__ __forceinline__ uint32_t normalize_pair(uint32_t pair, float inverse_rms, uint32_t weights) {
-  const float2 x = widen_pair<kDtype>(pair);
-  return multiply_pairs<kDtype>(weights, narrow_pair(x.x * inverse_rms, x.y * inverse_rms, kDtype));
+  const float2 x = widen_pair(pair, kDtype);
+  return multiply_pairs(weights, narrow_pair(x.x * inverse_rms, x.y * inverse_rms, kDtype), kDtype);
 }
 
 template <class Value>

@@ -58,7 +58,7 @@ class Ranking {
   }
 
   static __device__ __forceinline__ float logit_of(uint32_t key) {
-    return widen_pair<kDtype>(key >> 16 ^ (key >> 31 ? 0x8000 : 0xFFFF)).x;
+    return widen_pair(key >> 16 ^ (key >> 31 ? 0x8000 : 0xFFFF), kDtype).x;
   }
 
   uint32_t keys_[kMaxRoutedExperts / 32], own_ = 0;

@@ -17,15 +17,14 @@
 // distributed shared memory. A CTA that owns whole sums is persistent and stores them by TMA.
 // Clusters of more than two cannot use every SM, so the tiles of a last, partial wave may instead be cut
 // along K into parts (gemm/parts.cuh).
-#include "common/decode.cuh"
-#include "common/epilogue.cuh"
-#include "common/reduce.cuh"
 #include "common/ring.cuh"
 #include "common/tensor_map.cuh"
 #include "gemm/kernels.h"
 #include "gemm/parts.cuh"
 #include "gemm/sizes.h"
 #include "gemm/wgmma_loop.cuh"
+#include "gemm/wgmma_store.cuh"
+#include "gemm/wgmma_tiles.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -38,43 +37,6 @@ using namespace hopper;
 constexpr int kHeadStartBytes = 28 * 1024;
 constexpr float kPaceSlack = 1.4f;
 constexpr int kTokenTilesInFlight = 4;
-constexpr int kBriefingThreads = 64;
-
-struct Work {
-  int first_row;
-  Range tokens, k_tiles;
-  int expert;
-  int slot;  // in Params::parts, or negative for a whole tile
-};
-
-// A CTA's place in its cluster, and the work that it walks: whole tiles, then parts of the rest.
-struct Walk {
-  int pair_rank, k_part;
-  int item, clusters;
-
-  __device__ explicit Walk(const Params& p) {
-    const unsigned rank = ptx::cluster_ctarank();
-    pair_rank = rank & (p.multicast - 1);
-    k_part = rank >> (p.multicast - 1);
-    item = __clusterIdx().x;
-    clusters = __clusterGridDimInClusters().x;
-  }
-
-  __device__ Work work(const Params& p) const {
-    const int slot = item - p.parts.first_tile, part = slot < 0 ? 0 : p.cut_tiles.divide(slot);
-    const TileIndex index = p.order[item - part * p.parts.tiles];
-    const auto [tokens, expert] = find_token_tile(p.problem, index.token, p.tokens);
-    const Range k_tiles = slot < 0 ? share(p.problem.weights.k_tiles, k_part, p.split_k)
-                                   : share(p.problem.weights.k_tiles, part, p.parts.count);
-    return {(index.row * p.multicast + pair_rank) * p.rows, tokens, k_tiles, expert, slot};
-  }
-
-  // For a whole warp. A grouped problem's surplus tiles come last.
-  __device__ bool next(const Params& p, Work& next_work) {
-    __syncwarp();
-    return (item += clusters) < p.items && (next_work = work(p)).tokens.size() > 0;
-  }
-};
 
 template <class C>
 __device__ __forceinline__ void load_input(const Params& p, Walk walk, Work work, uint32_t smem, Ring ring) {
@@ -155,181 +117,6 @@ __device__ __forceinline__ void load_weights(const Params& p, Walk walk, Work wo
       }
     }
   } while (walk.next(p, work));
-}
-
-// After the barriers of the stages and of the briefs.
-__device__ __forceinline__ uint32_t team_barrier(const Params& p, uint32_t smem, int strip) {
-  return smem + p.smem.barriers + (p.stages + WgmmaSmem::kBriefs) * Ring::kBytesPerStage + 8 * strip;
-}
-
-// What the consumers need to know of a tile, in shared memory. The briefing warps stay a tile ahead, so the
-// consumers hold none of it in registers and never wait for global memory.
-struct Brief {
-  Work* work;  // one without tokens is the last
-  RowTerms* terms;
-  uint8_t* top_scales;
-  float* input_scales;
-
-  __device__ Brief(const Params& p, uint8_t* memory, const Ring& briefs) {
-    uint8_t* base = memory + p.smem.briefs + briefs.stage() * p.smem.brief_bytes;
-    work = reinterpret_cast<Work*>(base), terms = reinterpret_cast<RowTerms*>(base + 32);
-    top_scales = base + p.smem.brief_tops,
-    input_scales = reinterpret_cast<float*>(base + p.smem.brief_scales);
-  }
-};
-static_assert(sizeof(Work) <= 32);
-
-template <class C>
-__device__ __forceinline__ void write_briefs(const Params& p, Walk walk, Work work, uint8_t* memory,
-                                             Ring briefs) {
-  const Problem& problem = p.problem;
-  const int thread = threadIdx.x % kBriefingThreads;
-  if (!p.weights_ready) ptx::griddepcontrol_wait();
-  do {
-    PendingRow rows[C::kMaxConsumers];
-    constexpr int kScales = ceil_div(C::kTokens, kBriefingThreads);
-    float scales[kScales];
-    const auto row = [&](int i) {
-      return stored_row(problem, work.first_row + min(thread + 64 * i, p.rows - 1));
-    };
-#pragma unroll
-    for (int i = 0; i < C::kMaxConsumers; ++i) rows[i].info = row_info(problem.weights, work.expert, row(i));
-    ptx::griddepcontrol_wait();
-#pragma unroll
-    for (int i = 0; i < C::kMaxConsumers; ++i) rows[i].bias = bias_bits(problem, work.expert, row(i));
-#pragma unroll
-    for (int i = 0; C::kFp8 && i < kScales; ++i)
-      scales[i] = p.input_scales[min(work.tokens.begin + thread + 64 * i, problem.m - 1)];
-
-    briefs.wait_empty();
-    const Brief brief(p, memory, briefs);
-    if (thread == 0) *brief.work = work;
-#pragma unroll
-    for (int i = 0; i < C::kMaxConsumers && 64 * i < p.rows; ++i) {
-      brief.terms[thread + 64 * i] = rows[i].template terms<typename C::Decoder>(problem.dtype);
-      if (C::Decoder::kNeedsTopScale) brief.top_scales[thread + 64 * i] = rows[i].info.top_scale;
-    }
-#pragma unroll
-    for (int i = 0; C::kFp8 && i < kScales; ++i) {
-      if (thread + 64 * i < p.tokens) brief.input_scales[thread + 64 * i] = scales[i];
-    }
-    ptx::mbarrier_arrive(briefs.full_barrier());
-    briefs.advance();
-  } while (walk.next(p, work));
-  if (!p.tma_store) return;
-  briefs.wait_empty();
-  if (thread == 0) Brief(p, memory, briefs).work->tokens = {};
-  ptx::mbarrier_arrive(briefs.full_barrier());
-}
-
-// Stores a warpgroup's buffer where TMA cannot: if it is gated, or its last tokens are another tile's.
-__device__ __forceinline__ void store_by_threads(const Problem& problem, Range tokens, int first_row,
-                                                 uint32_t buffer, Dtype dtype) {
-  const auto staged = [&](int token, int unit) {
-    return ptx::ld_shared_v4(buffer + token * 128 + (unit ^ token % 8) * 16);
-  };
-  if (problem.gate) {
-    const int token = threadIdx.x % 128 / 4, eight = threadIdx.x % 4, unit = eight / 2 * 4 + eight % 2;
-    const uint4 outputs = gated(problem.gate, staged(token, unit), staged(token, unit + 2), dtype);
-    if (token < tokens.size())
-      store_outputs<true>(problem, tokens.begin + token, first_row / 2 + 8 * eight, outputs);
-    return;
-  }
-#pragma unroll 1
-  for (int token = threadIdx.x % 128 / 8; token < tokens.size(); token += 16)
-    store_outputs<true>(problem, tokens.begin + token, first_row + threadIdx.x % 8 * 8,
-                        staged(token, threadIdx.x % 8));
-}
-
-// A warpgroup transposes its 64 rows through shared memory, a few tokens at a time, and TMA stores them.
-template <class C, Dtype kDtype>
-__device__ __forceinline__ void store_tile(const Params& p, const Work& work, const typename C::Sums& sums,
-                                           RowTerms low, RowTerms high, const float* input_scales,
-                                           uint32_t smem, int warp, int& turn) {
-  constexpr int kBlocks = WgmmaSmem::kStoreTokens / 8, kRounds = C::kTokens / WgmmaSmem::kStoreTokens;
-  const int lane = threadIdx.x % 32, warpgroup = warp / 4, row = work.first_row + 64 * warpgroup;
-  const uint32_t lane_offset =
-      (lane / 16 * 8 + lane % 8) * 128 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
-  const bool leader = threadIdx.x % 128 == 0;
-  const auto buffer = [&](int round) {
-    return smem + p.smem.stores +
-           (warpgroup * WgmmaSmem::kStoreBuffers + unsigned(turn + round) % WgmmaSmem::kStoreBuffers) *
-               WgmmaSmem::kStoreBytes;
-  };
-  const auto tokens_from = [&](int round) {
-    return Range{work.tokens.begin + round * WgmmaSmem::kStoreTokens, work.tokens.end};
-  };
-  const int rounds = ceil_div(work.tokens.size(), WgmmaSmem::kStoreTokens);
-  const int by_tma = p.problem.gate                   ? 0
-                     : work.tokens.end == p.problem.m ? rounds
-                                                      : work.tokens.size() / WgmmaSmem::kStoreTokens;
-#pragma unroll
-  for (int round = 0; round < kRounds; ++round) {
-    if (round > 0 && round >= rounds) break;
-    uint32_t pairs[kBlocks][2];
-#pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      const int index = round * kBlocks + i;
-      const float2 scale =
-          C::kFp8 ? reinterpret_cast<const float2*>(input_scales)[4 * index + lane % 4] : float2{1, 1};
-      const float (&block)[4] = sums[index];
-      pairs[i][0] = narrow_pair(low.apply(block[0], scale.x), low.apply(block[1], scale.y), kDtype);
-      pairs[i][1] = narrow_pair(high.apply(block[2], scale.x), high.apply(block[3], scale.y), kDtype);
-    }
-#pragma unroll
-    for (int i = 0; i < kBlocks; i += 2) {
-      ptx::stmatrix_x4_trans(buffer(round) + i * 8 * 128 + lane_offset,
-                             {pairs[i][0], pairs[i][1], pairs[i + 1][0], pairs[i + 1][1]});
-    }
-    ptx::fence_proxy_async();
-    // One barrier says both that this buffer is written and that the next one has been read.
-    if (leader) ptx::cp_async_bulk_wait_group_read<WgmmaSmem::kStoreBuffers - 2>();
-    ptx::bar_sync(2 + warpgroup, 128);
-    if (leader) {
-      const int token = tokens_from(round).begin;
-      if (round < by_tma)
-        p.problem.accumulate ? ptx::tma_reduce_add_2d(&p.output, row, token, buffer(round))
-                             : ptx::tma_store_2d(&p.output, row, token, buffer(round));
-      ptx::cp_async_bulk_commit_group();
-    }
-    // Threads take two buffers at a time, which halves the copies of this code.
-    if (round % 2 == 1 && round + 1 < kRounds && round + 1 < rounds && by_tma == 0) {
-#pragma unroll 1
-      for (int past = round - 1; past <= round; ++past)
-        store_by_threads(p.problem, tokens_from(past), row, buffer(past), kDtype);
-    }
-  }
-#pragma unroll 1
-  for (int past = max(by_tma, (rounds - 1) / 2 * 2); past < rounds; ++past)
-    store_by_threads(p.problem, tokens_from(past), row, buffer(past), kDtype);
-  turn += rounds;
-}
-
-// Adds up the parts of a tile's K, and stores the result. The inbox overlays the ring, so this ends the CTA's
-// work.
-template <class C>
-__device__ __forceinline__ void reduce_tile(const Params& p, const Brief& brief, const typename C::Sums& sums,
-                                            uint32_t smem, int strip, int way) {
-  constexpr int kUnit = WgmmaSmem::kStoreTokens / 8;
-  const int threads = 2 * p.rows * p.ways;
-  if (p.split_k > 1 || p.multicast > 1) ptx::barrier_cluster_arrive_relaxed();
-  const Walk walk(p);
-  const Team team{
-      strip, way, p.ways, walk.k_part, p.split_k, walk.pair_rank, p.multicast, team_barrier(p, smem, strip)};
-  const Work& work = *brief.work;
-  const Output<1> output(p.problem, work.tokens, work.first_row + 16 * strip,
-                         brief.terms[16 * strip + threadIdx.x % 16], C::kFp8 ? p.problem.dtype : C::kDtype);
-  Reducer<true, C::kTokens / 8 / kUnit, kUnit> reducer(team, ceil_div(work.tokens.size(), 8 * kUnit), smem);
-  p.split_k > 1 || p.multicast > 1 ? ptx::barrier_cluster_wait() : ptx::bar_sync(1, threads);
-  reducer.run(sums, threads, [&](int unit, const auto& totals) {
-    output.write([&](auto store) {
-#pragma unroll
-      for (int i = 0; i < kUnit; ++i) {
-        store(kUnit * unit + i, totals + i,
-              C::kFp8 ? fragment_scales(brief.input_scales, kUnit * unit + i) : float2{1, 1});
-      }
-    });
-  });
 }
 
 template <class C>

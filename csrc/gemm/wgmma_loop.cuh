@@ -1,5 +1,5 @@
 // The main loop of Hopper's GEMM: from a ring of packed weights and inputs to fp32 sums. sm90_wgmma.cu fills
-// the ring and takes the sums out.
+// the ring, and wgmma_store.cuh takes the sums out.
 #pragma once
 
 #include "common/decode.cuh"
