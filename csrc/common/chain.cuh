@@ -21,10 +21,13 @@ class Link {
 
   bool follows_gemm_of(const void* output) const { return weights_ready() && last().gemm_output == output; }
 
-  bool follows_small_kernel() const { return weights_ready() && !last().gemm_output; }
+  bool follows_gemm() const { return weights_ready() && last().gemm_output; }
 
-  void close(const void* gemm_output = nullptr) const {
-    if (tail_.capturing) last() = {find_tail(stream_), gemm_output};
+  bool follows_crowd() const { return weights_ready() && last().crowds; }
+
+  // `crowds`: an SM may hold several of the kernel's CTAs.
+  void close(const void* gemm_output = nullptr, bool crowds = true) const {
+    if (tail_.capturing) last() = {find_tail(stream_), gemm_output, crowds};
   }
 
  private:
@@ -40,6 +43,7 @@ class Link {
   struct Last {
     Tail tail;
     const void* gemm_output;
+    bool crowds;
   };
 
   static Tail find_tail(void* stream) {

@@ -39,9 +39,9 @@ void run_kernel(const Call& call) {
 void run(const Card& card, const Plan& plan, const Problem& problem, void* scratch, void* stream,
          const Prologue* prologue) {
   const Link link(stream);  // also gives a new thread the context that encoding a tensor map needs
-  run_kernel(
-      {card, plan, problem, scratch, stream, link.weights_ready(), link.follows_small_kernel(), prologue});
-  link.close(problem.out);
+  run_kernel({card, plan, problem, scratch, stream, link.weights_ready(), link.follows_gemm(),
+              link.follows_crowd(), prologue});
+  link.close(problem.out, ceil_div(problem.weights.n, plan.rows) * plan.split_k > card.sms);
 }
 
 }  // namespace tcgen::cuda

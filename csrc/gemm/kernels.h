@@ -14,8 +14,10 @@ struct Call {
   void* stream;
   // No kernel that may still be running writes the weights, so they can be read before griddepcontrol.wait.
   bool weights_ready = false;
-  // A small kernel runs between the previous GEMM and this one.
-  bool follows_small_kernel = false;
+  // The previous kernel is known to be a GEMM of ours.
+  bool follows_gemm = false;
+  // It is known to be one of ours of which an SM may hold several CTAs, so that room falls free unevenly.
+  bool follows_crowd = false;
   const Prologue* prologue = nullptr;  // only for a plan that rounds to 8 bits
 
   // Whether kernels may start before the previous one ends.

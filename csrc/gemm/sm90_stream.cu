@@ -242,10 +242,9 @@ void run_stream(const Call& call) {
       .weights_ready = call.weights_ready};
   const dim3 grid(ceil_div(problem.weights.n, plan.rows) * plan.split_k,
                   count_token_tiles(problem.m, problem.experts, plan.tokens));
-  // A small kernel upsets the even placing of CTAs, and an SM that gets two of them takes nearly twice as
+  // A crowd upsets the even placing of CTAs, and an SM that gets two of them takes nearly twice as
   // long. Asking for just over half of its shared memory rules that out.
-  const bool one_per_sm =
-      call.follows_small_kernel && grid.x * grid.y <= call.card.cluster_sms[plan.split_k - 1];
+  const bool one_per_sm = call.follows_crowd && grid.x * grid.y <= call.card.cluster_sms[plan.split_k - 1];
   const Launch how{.grid = grid,
                    .threads = 32 * (groups * plan.ways + kLoaderWarps),
                    .smem_bytes = one_per_sm ? half_of_smem(call.card.smem_bytes) + 128 : p.smem.total,

@@ -46,9 +46,8 @@ void plan_rounding(const Call& call, Use use) {
                    .smem_bytes = claim,
                    .overlap = call.overlap(),
                    .stream = call.stream};
-  select<false, true>(spreads && !is_long, [&](auto names_barriers) {
-    use(names_barriers, how, call.weights_ready && !call.follows_small_kernel);
-  });
+  select<false, true>(spreads && !is_long,
+                      [&](auto names_barriers) { use(names_barriers, how, call.follows_gemm); });
 }
 
 template <bool kNamesBarriers>
