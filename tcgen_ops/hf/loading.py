@@ -60,7 +60,7 @@ def from_pretrained(name_or_folder: str | os.PathLike[str], activation_bits: int
     vars(config).pop("transformers_weights", None)  # It would name other files than those just checked.
     options["quantization_config"] = _FromCheckpoint(checkpoint, activation_bits)
     try:
-        loaded = models.model_class(config).from_pretrained(folder, config=config, **kwargs | options)
+        loaded = models.load(config, folder, config=config, **kwargs | options)
     except Exception:
         models.skeleton(config, folder, options["trust_remote_code"])  # Names the config, if that is at fault.
         raise

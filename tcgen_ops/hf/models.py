@@ -67,6 +67,11 @@ def model_class(config: PreTrainedConfig) -> Any:
     return transformers.AutoModelForCausalLM if causal else transformers.AutoModel
 
 
+def load(config: PreTrainedConfig, folder: Path, /, **options: Any) -> Any:
+    """transformers' `from_pretrained`, less its habit of fetching and running kernels from the Hub unasked."""
+    return model_class(config).from_pretrained(folder, **{"use_kernels": False} | options)
+
+
 def from_config(
     config: PreTrainedConfig, device: torch.device | str, trust_remote_code: bool = False
 ) -> PreTrainedModel:

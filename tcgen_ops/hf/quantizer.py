@@ -117,6 +117,9 @@ class FP4Quantizer(HfQuantizer):
     def adopt(self, model: Any, manifest: Manifest) -> None:
         """Make `model`, whose packed layers are in place, one that can be saved and trained."""
         self.manifest = manifest
+        # Where transformers has this method it also puts kernels from the Hub in unasked, which expect dense weights.
+        if model.use_kernels and hasattr(model, "reset_kernels"):
+            model.reset_kernels()
         model.hf_quantizer, model.is_quantized, model.quantization_method = self, True, QUANT_METHOD
         model.__class__ = packed_class(model.__class__)
         forget_quantization(model.config)

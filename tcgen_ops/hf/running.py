@@ -48,7 +48,7 @@ def load_packed(
         return from_pretrained(folder, activation_bits, **options)
     TensorFiles.in_folder(folder)  # Checks the index before transformers follows it.
     quantization = FP4Config(format, activation_bits or 4, quantize_head=quantize_head)
-    model = models.model_class(config).from_pretrained(folder, quantization_config=quantization, **options)
+    model = models.load(config, folder, quantization_config=quantization, **options)
     return optimize(model) if model.can_generate() else model
 
 
@@ -64,8 +64,12 @@ def load_original(
         raise ValueError(f"{name} is quantized; name the 16-bit original")
     TensorFiles.in_folder(folder)  # Checks the index before transformers follows it.
     config = models.read_config(folder, trust_remote_code)[0]
-    model = models.model_class(config).from_pretrained(
-        folder, device_map=device, dtype=dtype or default_dtype(config, device), trust_remote_code=trust_remote_code
+    model = models.load(
+        config,
+        folder,
+        device_map=device,
+        dtype=dtype or default_dtype(config, device),
+        trust_remote_code=trust_remote_code,
     )
     if not model.can_generate() or config.is_encoder_decoder:
         raise ValueError(f"{name} is a {type(model).__name__}, not a causal language model")

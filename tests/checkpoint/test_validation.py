@@ -10,9 +10,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import AutoModel, PreTrainedModel
 
 import tcgen_ops
 from tcgen_ops.checkpoint import CheckpointError
+from tcgen_ops.hf import running
 from tcgen_ops.hf.checking import check
 from tests.tiny import all_tensors, edit_config, edit_tensors, logits, tiny_model
 
@@ -281,3 +283,22 @@ def test_a_mutated_model_config_loads_or_is_refused_by_name(sound, tmp_path_fact
     folder = shutil.copytree(sound, tmp_path_factory.mktemp("mutated") / "model")
     edit_config(folder, mutate)
     loads_or_is_refused_by_name(folder)
+
+
+def test_no_kernel_is_fetched_from_the_hub_unasked(sound, tmp_path, monkeypatch):
+    tiny_model("llama").save_pretrained(tmp_path)
+    asked = []
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda model, wanted, *_: asked.append(wanted))
+    tcgen_ops.from_pretrained(sound)
+    running.load_packed(tmp_path, torch.device("cpu"))
+    running.load_original(tmp_path, torch.device("cpu"))
+    assert asked == [False] * 3
+
+
+@pytest.mark.skipif(not hasattr(PreTrainedModel, "reset_kernels"), reason="this transformers adds no kernels unasked")
+def test_packing_a_model_takes_the_hubs_kernels_out(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    assert not AutoModel.from_pretrained(tmp_path, quantization_config=tcgen_ops.FP4Config()).use_kernels
+    model = AutoModel.from_pretrained(tmp_path, use_kernels=True)
+    model.norm.forward = lambda x: x  # as a kernel does, on a GPU
+    assert "forward" not in vars(tcgen_ops.quantize_model(model).norm)

@@ -166,4 +166,4 @@ def _load(job: Job, bytes_per_channel: int) -> Any:
     if needed > (free := psutil.virtual_memory().available):
         raise CannotRun(f"it needs {needed / 1e9:.1f} GB of host memory, and {free / 1e9:.1f} GB are free")
     with torch.device("cpu"):
-        return type(model).from_pretrained(job.folder, dtype="auto", use_safetensors=True)
+        return type(model).from_pretrained(job.folder, dtype="auto", use_safetensors=True, use_kernels=False)
