@@ -95,6 +95,8 @@ class FP4Quantizer(HfQuantizer):
             return source, placement
 
         self._plan = plan
+        if hasattr(model, "reset_kernels"):  # `adopt` would take them out again, so none need be fetched.
+            vars(model)["set_use_kernels"] = lambda *_, **__: None
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
         """The first moment at which the conversions are known, a caller's `key_mapping` included."""
@@ -111,6 +113,7 @@ class FP4Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         assert self._loading is not None
         (source, placement), self._loading = self._loading, None
+        vars(model).pop("set_use_kernels", None)
         with torch.no_grad():
             self.adopt(model, source.fill(placement))
 

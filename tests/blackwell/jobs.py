@@ -133,8 +133,9 @@ def transformer():
 def planted(format, plan_start):
     """Stops at the first complaint."""
     _trust()
-    for seed in (0, 1, 2, 3, 5, 6, 7):
-        trial = Trial(Case(format, torch.bfloat16, 512, 296, 1700), DEVICE, seed)
+    # With a short K, the tensor core gets back to an accumulator while slow readers are still at it.
+    for seed, k in (*((seed, 1700) for seed in (0, 1, 2, 3, 5, 6, 7)), (11, 256), (15, 256), (19, 256)):
+        trial = Trial(Case(format, torch.bfloat16, 512, 296, k), DEVICE, seed)
         plan = next(plan for plan in trial.plans() if plan.name.startswith(plan_start))
         yield (complaint := next(_tried(trial, plan, [seed])))
         if complaint:

@@ -292,13 +292,13 @@ def test_no_kernel_is_fetched_from_the_hub_unasked(sound, tmp_path, monkeypatch)
     tcgen_ops.from_pretrained(sound)
     running.load_packed(tmp_path, torch.device("cpu"))
     running.load_original(tmp_path, torch.device("cpu"))
-    assert asked == [False] * 3
+    AutoModel.from_pretrained(tmp_path, quantization_config=tcgen_ops.FP4Config())
+    assert asked and not any(asked)
 
 
 @pytest.mark.skipif(not hasattr(PreTrainedModel, "reset_kernels"), reason="this transformers adds no kernels unasked")
 def test_packing_a_model_takes_the_hubs_kernels_out(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path)
-    assert not AutoModel.from_pretrained(tmp_path, quantization_config=tcgen_ops.FP4Config()).use_kernels
     model = AutoModel.from_pretrained(tmp_path, use_kernels=True)
     model.norm.forward = lambda x: x  # as a kernel does, on a GPU
     assert "forward" not in vars(tcgen_ops.quantize_model(model).norm)
