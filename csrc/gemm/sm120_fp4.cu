@@ -188,12 +188,11 @@ __device__ __forceinline__ void multiply(const Fp4Problem& p, uint32_t base, Rin
         };
         const uint4 outputs = in_row_order({pack(0), pack(1), pack(2), pack(3)}, q);
         const int token = job.tokens.begin + first_token + 8 * eight + g;
+        if (group == 0) held[eight] = outputs;  // always, or its registers count as in use all the time
         if (token >= job.tokens.end) continue;
         if (!gates) {
           store_outputs(p, token, first_row + group * kGroupRows + 8 * q, outputs);
-        } else if (group == 0) {
-          held[eight] = outputs;
-        } else {
+        } else if (group == 1) {
           store_outputs<true>(p, token, first_row / 2 + 8 * q, gated(p.gate, held[eight], outputs, p.dtype));
         }
       }
