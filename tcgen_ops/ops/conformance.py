@@ -40,12 +40,13 @@ LARGE_SHAPES = ((64, 4096, 14336), (700, 6144, 4096), (4096, 4096, 4096), (33, 7
 
 def cases(sms: int, full: bool) -> list[Case]:
     """The quick ones reach every kernel, give each CTA several tiles, split K and gate."""
-    shapes = [(530, 128 * sms + 40, 600), (70, 192, 1100), *(EDGE_SHAPES + LARGE_SHAPES if full else EDGE_SHAPES[-1:])]
+    shapes = [(530, 128 * sms + 40, 600), (70, 130, 1100), *(EDGE_SHAPES + LARGE_SHAPES if full else EDGE_SHAPES[-1:])]
+    shapes.append((70, 192, 1100))  # It can be gated.
     dtypes = (torch.bfloat16, torch.float16)
     return [
         Case(format, dtype, *shape)
-        for turn, (format, shape) in enumerate(product(FORMATS, shapes))
-        for dtype in (dtypes if full else [dtypes[turn % 2]])
+        for (first, format), (turn, shape) in product(enumerate(FORMATS), enumerate(shapes))
+        for dtype in (dtypes if full else [dtypes[(first + turn) % 2]])
     ]
 
 
