@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tcgen_ops import ops
 from tcgen_ops.hf.generation import coverage
-from tcgen_ops.ops import fused, graphs, grouped, mixture
+from tcgen_ops.ops import fused, graphs, grouped
 
 
 class Recording(TorchDispatchMode):
@@ -55,6 +55,6 @@ def graphs_on_the_cpu():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(coverage, "DEVICE_TYPES", {"cuda", "cpu"})
         patch.setattr(graphs, "capture", lambda work, at: capture(work, at) if at.type == "cuda" else Recording(work))
-        for module in ops, fused, mixture:
+        for module in ops, fused:
             patch.setattr(module, "grouped_linear", either(grouped.grouped_linear, grouped_linear))
         yield

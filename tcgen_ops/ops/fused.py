@@ -85,17 +85,20 @@ def gate(x: Tensor, activation: str) -> Tensor:
     return ACTIVATIONS[activation](gates) * ups
 
 
+def project(x: Tensor, layer: Packed, offsets: Tensor | None = None) -> Tensor:
+    """`linear`, or with `offsets` `grouped_linear`."""
+    return linear(x, *layer) if offsets is None else grouped_linear(x, *layer[:3], offsets, *layer[3:])
+
+
 def _gates_in_epilogue(x: Tensor, layer: Packed) -> bool:
     return fits(x, 1) and layer.out_features % (2 * GROUP_ROWS) == 0
 
 
 def gated_linear(x: Tensor, layer: Packed, activation: str, offsets: Tensor | None = None) -> Tensor:
-    """`gate` of `linear`, or with `offsets` of `grouped_linear`, in the GEMM's epilogue."""
+    """`gate` of `project`, in the GEMM's epilogue."""
     if _gates_in_epilogue(x, layer):
         return native.gated_linear.default(x, *layer, offsets, activation, "")
-    return gate(
-        linear(x, *layer) if offsets is None else grouped_linear(x, *layer[:3], offsets, *layer[3:]), activation
-    )
+    return gate(project(x, layer, offsets), activation)
 
 
 def norm_linear(x: Tensor, residual: Tensor | None, norm: Norm, layer: Packed, activation: str = "") -> Tensor:

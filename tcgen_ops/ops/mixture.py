@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tcgen_ops.ops import fused
-from tcgen_ops.ops.grouped import combine, grouped_linear, route
+from tcgen_ops.ops.grouped import combine, route
 from tcgen_ops.ops.library import native
 
 # The kernels' limits, from csrc/fused/kernels.h.
@@ -15,10 +15,6 @@ _MAX_ROUTED_TOKENS, _MAX_ROUTED_EXPERTS, _MAX_TOP_K = 64, 256, 32
 _MAX_SCORED_ROW, _MAX_MIXED_EXPERTS = 8192, 16
 _FEW_TOKENS = 8  # Up to here the CTAs of `score_experts` run at once on a large card.
 _UNSORTED_TOKENS = 2  # At 4, grouped GEMMs won on an H100 with the shapes of Qwen3-30B-A3B and gpt-oss-20b.
-
-
-def _project(x: Tensor, layer: fused.Packed, offsets: Tensor) -> Tensor:
-    return grouped_linear(x, *layer[:3], offsets, *layer[3:])
 
 
 class Gate(NamedTuple):
@@ -32,7 +28,7 @@ class Gate(NamedTuple):
         """Of what `grouped_linear` gives."""
         if self.activation != "clamped":
             return fused.gated_linear(x, layer, self.activation, offsets)
-        x = _project(x, layer, offsets)
+        x = fused.project(x, layer, offsets)
         gates, ups = x[..., ::2].clamp(max=self.limit), x[..., 1::2].clamp(-self.limit, self.limit)
         return (ups + 1) * (gates * torch.sigmoid(gates * self.alpha))
 
@@ -78,7 +74,7 @@ def run_sorted(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     """The weighted sum of each token's experts, by grouped GEMMs, which read an expert once for all its tokens."""
     rows, offsets, places, weights = choose_experts(x, logits, experts.top_k, experts.normalize)
     hidden = experts.gate.of_layer(rows, experts.up, offsets)
-    return combine(_project(hidden, experts.down, offsets), places, weights)
+    return combine(fused.project(hidden, experts.down, offsets), places, weights)
 
 
 def needs_no_sorting(x: Tensor, logits: Tensor, experts: Experts) -> bool:
