@@ -94,7 +94,7 @@ float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load,
   const float resident = sharing ? std::min(waves, 2.0f) : 1;
   const float tokens = plan.tokens, warpgroups = plan.rows / 64 * plan.ways * resident;
 
-  // A wgmma takes about half of the register ports while it runs, so that part of it adds to the decoding.
+  // Part of a wgmma's time adds to the decoding; a guess is that they compete for the registers' ports.
   // Near the tensor cores' limit the clock falls, and idle SMs give some of that back.
   const float idle = 1 - tiles * cluster / (waves * card.sms);
   const float tensor = warpgroups * kTensorClocksPerToken * tokens * (1 - kIdleSmGain * std::max(idle, 0.0f));
