@@ -11,6 +11,8 @@ E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 E2M1_MAX = 6.0
 E4M3_MAX = 448.0
 E4M3_MIN = 2.0**-9
+# The absmax scale of a tensor's largest block where larger scales are tried too.
+TOP_SCALE_WITH_ROOM = 256.0
 # Keeps E4M3_MIN / global scale a normal float32, however small the weights are.
 _MAX_GLOBAL_SCALE = 2.0**116
 # 6 * 2**(252 - 127) is the largest MXFP4 block that float32 holds.
@@ -196,10 +198,10 @@ def global_scale_for(amax: Tensor, top_block_scale: float = E4M3_MAX) -> Tensor:
     return torch.where(amax > 0, scale.clamp(max=_MAX_GLOBAL_SCALE), 1.0)
 
 
-def absmax_scales(block_amax: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
-    """The scale bytes that put each block's largest magnitude at the top of the E2M1 range."""
+def absmax_scales(block_amax: Tensor, format: Format, global_scale: Tensor | None, top: float = E2M1_MAX) -> Tensor:
+    """The scale bytes that put each block's largest magnitude at the top of the E2M1 range; for NVFP4, at `top`."""
     if global_scale is not None:
-        scales = block_amax * (global_scale.reshape(-1, 1) * (1 / E2M1_MAX))
+        scales = block_amax * (global_scale.reshape(-1, 1) * (1 / top))
         return scales.clamp(E4M3_MIN, E4M3_MAX).to(format.scale_dtype).view(torch.uint8)
     # A mantissa of 1.75 or more is nearer to 4 under the next exponent than to 6 under this one.
     exponent = (block_amax.view(torch.int32) + (1 << 21)) >> 23
@@ -263,10 +265,28 @@ def simulate_fp4_input(x: Tensor, format: str | Format) -> Tensor:
     blocks = split_blocks(x.reshape(-1, x.shape[-1]), format)
     finite = blocks.isfinite().flatten(1).all(1, keepdim=True)
     blocks = blocks.where(finite[..., None], 0)
-    block_amax = blocks.abs().amax(-1)
-    global_scale = global_scale_for(block_amax.amax(1, keepdim=True)) if format.has_tensor_scale else None
-    scales = decode_scales(absmax_scales(block_amax, format, global_scale), format)
-    gain = torch.ones_like(scales[:, :1]) if global_scale is None else global_scale
+    block_amax = blocks.abs().amax(-1, keepdim=True)
+    if format == NVFP4:
+        values = _round_to_six_or_four(blocks, block_amax)
+    else:
+        scales = decode_scales(absmax_scales(block_amax, format, None), format)
+        values = decode_e2m1(encode_e2m1(blocks / scales)) * scales
+    return values.flatten(1).where(finite, torch.nan)[:, : x.shape[-1]].reshape(x.shape)
+
+
+def _round_to_six_or_four(blocks: Tensor, block_amax: Tensor) -> Tensor:
+    """Each block puts its largest magnitude at 6 or at 4, whichever errs less: E2M1 has nothing between the two."""
+    gain = global_scale_for(block_amax.amax(1, keepdim=True), TOP_SCALE_WITH_ROOM)
+    six, four = (decode_scales(absmax_scales(block_amax[..., 0], NVFP4, gain, top), NVFP4)[..., None] for top in (6, 4))
     # Weights are divided by their step. Inputs are rounded on every call, so they get the cheaper product.
-    values = decode_e2m1(encode_e2m1(blocks * (gain / scales)[..., None])) * scales[..., None]
-    return (values.flatten(1) / gain).where(finite, torch.nan)[:, : x.shape[-1]].reshape(x.shape)
+    steps = [blocks * (gain * scales.reciprocal()) for scales in (six, four)]
+    at_six, at_four = (decode_e2m1(encode_e2m1(each)) for each in steps)
+    # Errors are measured from the input in 32nds of a step. That makes the sums exact, in any order.
+    fine = (steps[1].half().float() * 32).round()
+
+    def loss(values: Tensor, scales: Tensor) -> Tensor:
+        """The squared error, less the squares of the input."""
+        squares, products = ((values * other).sum(-1, keepdim=True) for other in (values, fine))
+        return scales * (scales * squares - four * products / 16)
+
+    return torch.where(loss(at_four, four) < loss(at_six, six), at_four * four, at_six * six) / gain

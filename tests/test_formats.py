@@ -70,6 +70,38 @@ def test_weights_that_are_not_finite_are_refused(format, value, name):
         formats.quantize(torch.tensor([[1.0, value]]), format)
 
 
+@each_format
+def test_input_rows_are_rounded_alone_and_keep_their_outliers(format):
+    x = torch.randn(4, 80)
+    x[1] *= 1e6
+    x[2, 5], x[3, 0] = 10000, torch.inf
+    rounded = formats.simulate_fp4_input(x, format)
+    assert torch.equal(rounded[0], formats.simulate_fp4_input(x[0], format))
+    assert ((rounded - x).norm(dim=1) < 0.2 * x.norm(dim=1))[:3].all()
+    assert rounded[3].isnan().all()
+
+
+def test_mxfp4_inputs_are_rounded_as_weights_are():
+    x = torch.randn(5, 80)
+    assert torch.equal(formats.simulate_fp4_input(x, MXFP4), formats.quantize(x, MXFP4).dequantize())
+
+
+@given(st.integers(0, 20), st.integers(0, 1000))
+def test_each_nvfp4_input_block_takes_the_better_of_two_scales(octaves, seed):
+    generator = torch.Generator().manual_seed(seed)
+    sizes = 2.0 ** torch.randint(-octaves, 1, (64, 1), generator=generator)
+    blocks = torch.randn(64, 16, generator=generator) * sizes
+    blocks *= 1536 / blocks.abs().max()  # The row's own scale is then 1.
+    errors = []
+    for top in (6, 4):
+        scales = (blocks.abs().amax(1, keepdim=True) / top).clamp(min=2**-9).to(torch.float8_e4m3fn).float()
+        codes = (blocks / scales).numpy().astype(ml_dtypes.float4_e2m1fn).astype(np.float32)
+        errors.append((torch.from_numpy(codes) * scales - blocks).square().sum(1))
+    actual = (formats.simulate_fp4_input(blocks.flatten(), NVFP4).view_as(blocks) - blocks).square().sum(1)
+    # The comparison sees each input to a 64th of the larger step.
+    assert (actual <= torch.minimum(*errors) + scales[:, 0] ** 2 / 8).all()
+
+
 def test_malformed_weights_are_refused():
     codes, scales = torch.zeros(2, 16, dtype=torch.uint8), torch.zeros(2, 2, dtype=torch.uint8)
     with pytest.raises(ValueError, match="unknown format 'int4'"):

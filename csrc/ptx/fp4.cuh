@@ -1,9 +1,21 @@
-// Blackwell's warp-level FP4 instructions: the conversion of both families, and the MMA of sm_120 and sm_121.
+// Blackwell's warp-level FP4 instructions: those that round inputs, and the MMA of sm_120 and sm_121.
 #pragma once
 
 #include "common/layout.h"
 
 namespace tcgen::ptx {
+
+// The greater magnitude in each half of two pairs of 16-bit floats, or NaN. The signs mean nothing.
+template <bool kBf16>
+__device__ __forceinline__ uint32_t max_abs_x2(uint32_t a, uint32_t b) {
+  uint32_t result;
+  if constexpr (kBf16) {
+    asm("max.NaN.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else {
+    asm("max.NaN.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  }
+  return result;
+}
 
 // Nibble i of the result is the code nearest to v[i].
 __device__ __forceinline__ uint32_t cvt_e2m1x8(const float (&v)[8]) {

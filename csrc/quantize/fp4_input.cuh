@@ -4,13 +4,18 @@
 // A row that holds NaN or inf gets NaN as its scale, which the GEMM's epilogue hands to all of its outputs.
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include "common/launch.cuh"
 #include "gemm/fp4_common.cuh"
+#include "ptx/bits.cuh"
 #include "ptx/fp4.cuh"
 
 namespace tcgen::fp4_input {
 
 inline constexpr int kMaxThreads = 512;
+// The scale that puts a row's largest magnitude at 6. The one that puts it at 4 is an E4M3 number too.
+inline constexpr float kTopScale = 256;
 
 // Sixteen 16-bit values, zero past the end of the row.
 struct Run {
@@ -24,17 +29,101 @@ struct Run {
   }
 
   // Magnitudes order as their bits do, with inf and NaN on top.
+  template <Dtype kDtype>
   __device__ uint32_t top_bits() const {
-    uint32_t top = 0;
+    uint32_t top = pairs[0];
 #pragma unroll
-    for (const uint32_t pair : pairs) top = __vmaxu2(top, pair & 0x7FFF7FFF);
-    return max(top >> 16, top & 0xFFFF);
+    for (int i = 1; i < 8; ++i) top = ptx::max_abs_x2<kDtype == Dtype::kBf16>(top, pairs[i]);
+    return ptx::max_abs_x2<kDtype == Dtype::kBf16>(top, top >> 16) & 0x7FFF;
   }
 };
 
 template <Dtype kDtype>
 __device__ __forceinline__ float widen(uint32_t bits) {
   return kDtype == Dtype::kBf16 ? float_of(bits << 16) : __half2float(__ushort_as_half(bits));
+}
+
+// A run in units of a block's step, in the order of its nibbles.
+template <Dtype kDtype>
+struct Steps {
+  float values[2][8];
+
+  __device__ Steps(const Run& run, float per_step) {
+#pragma unroll
+    for (int nibble = 0; nibble < 16; nibble += 2) {
+      const auto input = [&](int k) { return widen<kDtype>(run.pairs[k / 2] >> k % 2 * 16); };
+      const float2 two =
+          __fmul2_rn({input(k_of_nibble(nibble)), input(k_of_nibble(nibble + 1))}, {per_step, per_step});
+      values[nibble / 8][nibble % 8] = two.x;
+      values[nibble / 8][nibble % 8 + 1] = two.y;
+    }
+  }
+
+  __device__ uint2 codes() const { return {ptx::cvt_e2m1x8(values[0]), ptx::cvt_e2m1x8(values[1])}; }
+
+  // Four magnitudes as bytes, in 32nds. From 1024 on, the last place of an fp16 number is 1.
+  __device__ uint32_t fine_bytes(int quad) const {
+    const auto pair = [](const float* two) {
+      const __half2 magnitudes = __habs2(__floats2half2_rn(two[0], two[1]));
+      return std::bit_cast<uint32_t>(
+          __half2_raw(__hfma2(magnitudes, __float2half2_rn(32), __float2half2_rn(1024))));
+    };
+    const float* four = values[quad / 2] + quad % 2 * 4;
+    return ptx::prmt(pair(four), pair(four + 2), 0x6420);
+  }
+};
+
+struct Rounded {
+  uint2 codes;
+  uint32_t scale;
+};
+
+// Orders as the squared error of `codes` under `scale` does. `fine` is the input under `fine_scale`.
+// Only the last product rounds, so the compiler may fuse the others as it likes.
+__device__ __forceinline__ float loss(uint2 codes, float scale, const uint32_t (&fine)[4], float fine_scale) {
+  uint32_t squares = 0, products = 0;
+#pragma unroll
+  for (int quad = 0; quad < 4; ++quad) {
+    const uint32_t magnitudes = (quad < 2 ? codes.x : codes.y) & 0x77777777;
+    const uint32_t halves =
+        ptx::prmt(0x03020100, 0x0C080604, quad % 2 ? ptx::high_half(magnitudes) : magnitudes);
+    squares = __dp4a(halves, halves, squares);
+    products = __dp4a(halves, fine[quad], products);
+  }
+  return scale * (scale * float(squares) - fine_scale / 8 * float(products));
+}
+
+// The bits of `1 / scale`: no E4M3 number needs the care that a division takes.
+__device__ __forceinline__ float reciprocal(float scale) {
+  const float guess = ptx::rcp(scale);
+  return fmaf(guess, fmaf(-scale, guess, 1), guess);
+}
+
+// Puts the largest magnitude at 6 or at 4, whichever errs less.
+template <Dtype kDtype>
+__device__ __forceinline__ Rounded round_to_nvfp4(const Run& run, float global_scale) {
+  const float amax = widen<kDtype>(run.top_bits<kDtype>());
+  const auto scale_for = [&](float per_top) { return fmaxf(amax * (global_scale * per_top), 0x1p-9f); };
+  const uint32_t bytes =
+      __nv_cvt_float2_to_fp8x2({scale_for(1.0 / 6), scale_for(1.0 / 4)}, __NV_SATFINITE, __NV_E4M3);
+  const uint32_t scales = ptx::cvt_f16x2_e4m3x2(bytes);
+  const float six = widen<Dtype::kFp16>(scales), four = widen<Dtype::kFp16>(scales >> 16);
+  const uint2 at_six = Steps<kDtype>(run, global_scale * reciprocal(six)).codes();
+  const Steps<kDtype> steps(run, global_scale * reciprocal(four));
+  const uint2 at_four = steps.codes();
+  const uint32_t fine[] = {steps.fine_bytes(0), steps.fine_bytes(1), steps.fine_bytes(2),
+                           steps.fine_bytes(3)};
+  return loss(at_four, four, fine, four) < loss(at_six, six, fine, four) ? Rounded{at_four, bytes >> 8}
+                                                                         : Rounded{at_six, bytes};
+}
+
+// Two neighbouring threads share a block.
+template <Dtype kDtype>
+__device__ __forceinline__ Rounded round_to_mxfp4(const Run& run) {
+  const uint32_t own = run.top_bits<kDtype>(),
+                 top = max(own, __shfl_xor_sync(3u << (threadIdx.x & 30), own, 1));
+  const uint32_t scale = absmax_scale(Format::kMxfp4, widen<kDtype>(top), 1);
+  return {Steps<kDtype>(run, float_of((254 - scale) << 23)).codes(), scale};
 }
 
 __device__ __forceinline__ uint32_t max_over_cta(uint32_t value) {
@@ -76,30 +165,21 @@ __global__ void __launch_bounds__(kMaxThreads) kernel(const __grid_constant__ Fp
   uint32_t top = 0;
 #pragma unroll 2
   for (int run = threadIdx.x; run < runs; run += blockDim.x)
-    top = max(top, Run(row, 16 * run, p.k).top_bits());
+    top = max(top, Run(row, 16 * run, p.k).top_bits<kDtype>());
   const float amax = widen<kDtype>(max_over_cta(top));
   const float global_scale =
-      kFormat == Format::kNvfp4 && amax > 0 ? fminf(kE2m1Max * kE4m3Max / amax, 0x1p116f) : 1;
+      kFormat == Format::kNvfp4 && amax > 0 ? fminf(kE2m1Max * kTopScale / amax, 0x1p116f) : 1;
   if (threadIdx.x == 0) p.token_scales[blockIdx.x] = isfinite(amax) ? 1 / global_scale : NAN;
 
   // The second pass finds the row in L1.
   uint2* codes = reinterpret_cast<uint2*>(p.codes + token * tiling.code_row_bytes());
   for (int run = threadIdx.x; run < runs; run += blockDim.x) {
     const Run values(row, 16 * run, p.k);
-    top = values.top_bits();
-    if (kFormat == Format::kMxfp4) top = max(top, __shfl_xor_sync(3u << (threadIdx.x & 30), top, 1));
-    const uint32_t scale = absmax_scale(kFormat, widen<kDtype>(top), global_scale);
-    const float per_step =
-        kFormat == Format::kNvfp4 ? global_scale / E4m3::decode(scale) : float_of((254 - scale) << 23);
-    float steps[2][8];
-#pragma unroll
-    for (int nibble = 0; nibble < 16; ++nibble) {
-      const int k = k_of_nibble(nibble);
-      steps[nibble / 8][nibble % 8] = widen<kDtype>(values.pairs[k / 2] >> k % 2 * 16) * per_step;
-    }
-    codes[run] = {ptx::cvt_e2m1x8(steps[0]), ptx::cvt_e2m1x8(steps[1])};
-    const int block = run / (block_elems(kFormat) / 16);
-    scales[block / 4 * slice_stride + block % 4] = scale;
+    const Rounded rounded = kFormat == Format::kNvfp4 ? round_to_nvfp4<kDtype>(values, global_scale)
+                                                      : round_to_mxfp4<kDtype>(values);
+    codes[run] = rounded.codes;
+    const unsigned block = run / (block_elems(kFormat) / 16);
+    scales[block / 4 * slice_stride + block % 4] = rounded.scale;
   }
 }
 

@@ -15,13 +15,8 @@ def round_input(x: Tensor, format: Format, activation_bits: int) -> Tensor:
     """`x` as a kernel that rounds it to `activation_bits` sees it. Each row has a scale of its own."""
     if activation_bits == 16 or not x.numel():
         return x
-    if activation_bits == 8:
-        return formats.simulate_fp8_input(x).to(x.dtype)
-    rows = x.reshape(-1, x.shape[-1])
-    finite = rows.isfinite().all(1, keepdim=True)
-    rows = rows.where(finite, 0)
-    quantized = ops.quantize(rows, format, formats.global_scale_for(rows.abs().amax(1).float()))
-    return quantized.dequantize(x.dtype).where(finite, torch.nan).view(x.shape)
+    rounded = formats.simulate_fp8_input(x) if activation_bits == 8 else formats.simulate_fp4_input(x, format)
+    return rounded.to(x.dtype)
 
 
 def _straight_through(exact: Tensor, rounded: Tensor) -> Tensor:

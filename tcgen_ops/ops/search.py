@@ -17,7 +17,7 @@ _CANDIDATES = {
 
 def search_global_scale(amax: Tensor) -> Tensor:
     """An NVFP4 divisor that leaves room for scales above the absmax one."""
-    return formats.global_scale_for(amax, top_block_scale=256.0)
+    return formats.global_scale_for(amax, formats.TOP_SCALE_WITH_ROOM)
 
 
 @allocates

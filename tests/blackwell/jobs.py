@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import warnings
+from itertools import product
 
 import torch
 
@@ -128,6 +129,21 @@ def transformer():
         hidden = hidden + linear(680, 512, format)(up.mul_(torch.nn.functional.silu(gate)))
     yield from errors
     yield None if hidden.isfinite().all() else "the output is not finite"
+
+
+def rounded_inputs():
+    """An identity matrix shows each rounded value by itself, where a sum would hide a small block beside an outlier."""
+    _trust()
+    identity = torch.nn.Linear(512, 512)
+    torch.nn.init.eye_(identity.weight)
+    torch.nn.init.zeros_(identity.bias)
+    blocks = torch.randn(400, 32, 16, device=DEVICE)
+    blocks[::2] = blocks[::2].mul(4).round()  # Ties, between codes and between the two scales.
+    octaves = torch.randint(-22, 1, (400, 32, 1), device=DEVICE) + torch.randint(-10, 10, (400, 1, 1), device=DEVICE)
+    for format, dtype in product(formats.FORMATS, (torch.bfloat16, torch.float16)):
+        x = (blocks * torch.exp2(octaves.float())).flatten(1).to(dtype)
+        layer = FP4Linear.from_linear(identity, format).to(DEVICE, dtype)
+        yield _layer_error(layer, x, layer(x))
 
 
 def planted(format, plan_start):

@@ -8,7 +8,8 @@ from itertools import count
 
 _STATEMENT = re.compile(
     r"(?<![\w.$%])(?:@(?P<guard>!?[%\w]+)\s+)?"
-    r"(?P<opcode>(?:tcgen05|mbarrier|cp\.async\.bulk|mma|cvt|setmaxnreg|griddepcontrol|clusterlaunchcontrol)\.[\w.:]+)"
+    r"(?P<opcode>(?:tcgen05|mbarrier|cp\.async\.bulk|mma|cvt|mul|setmaxnreg|griddepcontrol|clusterlaunchcontrol)"
+    r"\.[\w.:]+)"
     r"(?P<operands>[^;]*);"
 )
 _NEEDS_A_RULE = re.compile(r"tcgen05|clusterlaunchcontrol|cta_group|block_scale|e2m1|ue8m0|mbarrier\.(try|test)_wait")
@@ -183,6 +184,16 @@ def _(code, match, d, *sources):
 @_rule(r"cvt\.rn\.satfinite\.e2m1x2\.f32")
 def _(code, match, byte, high, low):
     code.add(f"cvt.u8.u32 {byte}, {code.call('cvt_e2m1x2', high, low, results=1)[0]}")
+
+
+@_rule(r"mul\.rn\.f32x2")
+def _(code, match, product, first, second):
+    a_low, a_high, b_low, b_high = (code.register() for _ in range(4))
+    code.add(f"mov.b64 {{{a_low}, {a_high}}}, {first}")
+    code.add(f"mov.b64 {{{b_low}, {b_high}}}, {second}")
+    code.add(f"mul.rn.f32 {a_low}, {a_low}, {b_low}")
+    code.add(f"mul.rn.f32 {a_high}, {a_high}, {b_high}")
+    code.add(f"mov.b64 {product}, {{{a_low}, {a_high}}}")
 
 
 def _replace(statement, labels):

@@ -92,7 +92,7 @@ def test_the_model_knows_every_instruction(sm, tmp_path):
     except build.Unavailable as reason:
         pytest.skip(str(reason))
     ptx = (tmp_path / "kernels.ptx").read_text()
-    assert not re.search(r"tcgen05\.|\.e2m1|cta_group", rewrite(ptx, ptx[: ptx.index(".address_size 64") + 16]))
+    assert not re.search(r"tcgen05\.|\.e2m1|\.f32x2|cta_group", rewrite(ptx, ptx[: ptx.index(".address_size 64") + 16]))
     # PTX requires these fences, but they assemble to nothing, so no run would miss them.
     assert sm == 120 or ("fence::before_thread_sync" in ptx and "fence::after_thread_sync" in ptx)
 

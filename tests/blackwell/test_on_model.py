@@ -128,6 +128,7 @@ def test_the_first_use_check_admits_sound_kernels_only(result, passes):
             ("full_size", 148, [], 5),
             ("boundaries", 16, [], 4),
             ("transformer", 2, [], 9),
+            ("rounded_inputs", 2, [], 4),
         ]
     },
 )

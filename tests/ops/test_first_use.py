@@ -103,15 +103,3 @@ def test_the_comparison_accepts_rounding_and_nothing_more(format, dtype, experts
     assert "wrong" in trial.error_of(out.nan_to_num())
     out[-1, -1] = torch.nan
     assert trial.error_of(out).startswith("1 of")
-
-
-@pytest.mark.parametrize("format", formats.FORMATS)
-def test_rounded_rows_are_independent_and_keep_their_outliers(format):
-    x = torch.randn(3, 80)
-    x[1] *= 1000
-    x[2, 5] = 10000
-    rounded = formats.simulate_fp4_input(x, format)
-    assert torch.equal(rounded[0], formats.simulate_fp4_input(x[0], format))
-    assert ((rounded - x).norm(dim=1) < 0.2 * x.norm(dim=1)).all()
-    for row, expected in zip(x, rounded, strict=True):
-        torch.testing.assert_close(formats.quantize(row[None], format).dequantize()[0], expected)
