@@ -4,9 +4,9 @@ import torch
 
 from tcgen_ops import formats, ops
 from tcgen_ops.nn.fused import Projection
-from tcgen_ops.ops import fused, layout, mixture
+from tcgen_ops.ops import attention, fp8, fused, layout, mixture
 from tcgen_ops.ops.conformance import Case, Trial
-from tests.ops.test_fused import on_gpu, random_heads, random_layer, random_norm
+from tests.ops.test_fused import on_gpu, random_adapters, random_gemma_norms, random_heads, random_layer, random_norm
 from tests.ops.test_gemm import variety
 from tests.ops.test_mixture import GATES, random_experts
 
@@ -31,22 +31,42 @@ def run_fused(dtype=torch.float16):
         return torch.randn(shape, device="cuda", dtype=dtype)
 
     for rows, width in (3, 72), (140, 1040):
-        norm = on_gpu(random_norm(width, dtype))
-        fused.add_rms_norm(random(rows, width), random(rows, width), norm)
+        norms = on_gpu((random_norm(width, dtype), *random_gemma_norms(width, dtype)))
+        for norm in norms:
+            fused.add_rms_norm(random(rows, width), random(rows, width), norm)
         fused.gate(random(rows, 2 * width), "silu")
     # Enough rows that the norm's kernel rounds them, on a card that gains from that.
-    fused.norm_linear(random(300, width), None, norm, Projection(random_layer(2048, width, dtype, 8)).joined)
-    for heads, kv_heads, head_dim, window, places in (9, 1, 64, 0, [0, 37]), (4, 2, 128, 600, [690]):
+    layer = Projection(random_layer(2048, width, dtype, 8)).joined
+    for norm in norms:
+        fused.norm_linear(random(300, width), random(300, width), norm, layer)
+    for heads, kv_heads, head_dim, window, places, options in (
+        (9, 1, 64, 0, [0, 37], {}),
+        (4, 2, 128, 600, [690], {}),
+        (2, 2, 96, 0, [530, 3], {"rotated": 48}),
+        (5, 1, 256, 0, [300, 17], {"softcap": 5.0, "plus_one": True}),
+    ):
         batch, features = len(places), (heads + 2 * kv_heads) * head_dim
-        cache = on_gpu(random_heads(batch, kv_heads, max(*places, 140) + 1, head_dim, dtype, True, heads))
-        fused.attend_prompt(random(batch, 131, features), cache, 0.1, window)
+        cache = on_gpu(random_heads(batch, kv_heads, max(*places, 140) + 1, head_dim, dtype, True, heads, **options))
+        attention.attend_prompt(random(batch, 131, features), cache, 0.1, window)
         counters = torch.zeros(batch, heads, dtype=torch.int32, device="cuda")
-        fused.attend_step(random(batch, 1, features), cache, torch.tensor(places).cuda(), counters, 0.1, window)
+        attention.attend_step(random(batch, 1, features), cache, torch.tensor(places).cuda(), counters, 0.1, window)
+    for kind, activation in (torch.float32, "silu"), (dtype, ""):
+        adapters = on_gpu(random_adapters(1048, kind, (0, 72, 4), (72, 72, 20)))
+        fused.adapt(random(5, 144), random(5, 1048), adapters, activation)
     for format, gate in zip(formats.FORMATS, (GATES[0], GATES[-1]), strict=True):
         experts, x = random_experts(5, 3, 416, 160, dtype, format, gate, bias=True), random(2, 416)
         rows, logits = mixture.score_experts(x, on_gpu(random_norm(416, dtype)), random(5, 416), random(5))
         mixture.add_unsorted(x, rows, logits, experts)
         mixture.run_sorted(rows, logits, experts)
+
+
+def run_fp8_weights(dtype=torch.float16):
+    for m, n, k, block in (1, 33, 64, 64), (13, 70, 1088, 128), (32, 200, 320, 320):
+        codes = torch.randint(120, (n, k), dtype=torch.uint8, device="cuda")
+        weight = codes, torch.rand(n, -(-k // block), device="cuda"), block
+        fp8.linear(torch.randn(m, k, device="cuda", dtype=dtype), *weight, torch.ones(n, device="cuda", dtype=dtype))
+        fp8.dequantize(*weight, dtype)
+    fp8.dequantize(codes[:5, :70].contiguous(), torch.rand(5, 3, device="cuda"), 24, torch.float32)
 
 
 @torch.no_grad()
@@ -64,9 +84,12 @@ def main():
     for format in formats.FORMATS:
         matrix = torch.randn(33, 70, device=device)
         for weight in (ops.quantize(matrix, format), ops.search(matrix, format)):
-            ops.dequantize(*layout.pack(weight), 33, 70, torch.float16)
+            packed = layout.pack(weight)
+            ops.dequantize(*packed, 33, 70, torch.float16)
+            layout.unpack(*packed, 33, 70, divides=False)
     _, _, places = ops.route(torch.randint(9, (37, 3), device=device), 9)
     ops.combine(torch.randn(111, 24, device=device).half(), places, torch.rand(37, 3, device=device))
+    run_fp8_weights()
     run_fused()
     torch.cuda.synchronize()
     print(f"{runs} GEMM plans ran")

@@ -34,11 +34,18 @@ ARCHITECTURES = {
     ),
     "llama4": ("Llama4ForCausalLM", _MOE | dict(num_local_experts=4, intermediate_size_mlp=96)),
 }
+# These differ from those above only in how they generate.
+_DECODERS = {
+    "gemma": ("GemmaForCausalLM", _DECODER),
+    "starcoder2": ("Starcoder2ForCausalLM", _DECODER),
+    "vaultgemma": ("VaultGemmaForCausalLM", _DECODER),
+    "exaone4": ("Exaone4ForCausalLM", _DECODER),
+}
 INPUT_IDS = torch.randint(3, 101, (2, 9), generator=torch.Generator().manual_seed(1))
 
 
 def tiny_model(architecture="llama", dtype=torch.float32, **settings):
-    name, defaults = ARCHITECTURES[architecture]
+    name, defaults = (ARCHITECTURES | _DECODERS)[architecture]
     cls = getattr(transformers, name)
     torch.manual_seed(0)
     model = cls(cls.config_class(**defaults | settings))

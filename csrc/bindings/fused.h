@@ -30,12 +30,22 @@ inline Rows to_rows(const Tensor& x, int parts = 1) {
 }
 
 inline Prologue to_norm(const Tensor& x, const std::optional<Tensor>& residual, const Tensor& weight,
-                        double epsilon) {
-  const int width = to_rows(x).width;
-  require(width <= kMaxHeldRow, "a normalised row has at most ", kMaxHeldRow, " values, got ", width);
-  return {operand("the norm's weight", weight, x, width), float(epsilon),
-          residual ? operand("the residual", *residual, x, x.numel()) : nullptr};
+                        double epsilon, bool plus_one = false, const std::optional<Tensor>& inner_weight = {},
+                        double inner_epsilon = 0) {
+  const int width = to_rows(x).width, limit = plus_one || inner_weight ? kMaxGeneralRow : kMaxHeldRow;
+  require(width <= limit, "this norm's row has at most ", limit, " values, got ", width);
+  require(residual || !inner_weight, "an inner norm needs a residual");
+  return {operand("the norm's weight", weight, x, width),
+          float(epsilon),
+          residual ? operand("the residual", *residual, x, x.numel()) : nullptr,
+          plus_one,
+          inner_weight ? operand("the inner norm's weight", *inner_weight, x, width) : nullptr,
+          float(inner_epsilon)};
 }
+
+#define TCGEN_NORM                                                                                  \
+  "Tensor(r!)? residual, Tensor weight, float epsilon, bool plus_one, Tensor? inner_weight, float " \
+  "inner_epsilon"
 
 inline Activation to_activation(const std::string& name) {
   if (name == "silu") return kSilu;

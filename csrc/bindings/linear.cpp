@@ -148,10 +148,11 @@ Tensor linear(Tensor x, Tensor tiles, Tensor rows, std::optional<Tensor> bias, i
 [[maybe_unused]] Tensor norm_linear(Tensor x, Tensor tiles, Tensor rows, std::optional<Tensor> bias,
                                     int64_t n, int64_t k, int64_t activation_bits,
                                     std::optional<Tensor> residual, Tensor weight, double epsilon,
+                                    bool plus_one, std::optional<Tensor> inner_weight, double inner_epsilon,
                                     std::string activation) {
   const Activation gate = activation.empty() ? kNoActivation : to_activation(activation);
-  return run(
-      {x, tiles, rows, bias, {}, n, k, activation_bits, {}, to_norm(x, residual, weight, epsilon), {}, gate});
+  const Prologue norm = to_norm(x, residual, weight, epsilon, plus_one, inner_weight, inner_epsilon);
+  return run({x, tiles, rows, bias, {}, n, k, activation_bits, {}, norm, {}, gate});
 }
 
 [[maybe_unused]] Tensor gated_linear(Tensor x, Tensor tiles, Tensor rows, std::optional<Tensor> bias,
@@ -177,8 +178,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(tcgen_ops, m) {
   m.def("linear_no_grad" TCGEN_OPERANDS TCGEN_SIZES "int activation_bits) -> Tensor");
   m.def("grouped_linear" TCGEN_OPERANDS "Tensor offsets, " TCGEN_SIZES "int activation_bits) -> Tensor");
   m.def("run_plan" TCGEN_OPERANDS "Tensor? offsets, " TCGEN_SIZES "str plan) -> Tensor");
-  m.def("norm_linear" TCGEN_OPERANDS TCGEN_SIZES
-        "int activation_bits, Tensor(r!)? residual, Tensor weight, float epsilon, str activation) -> Tensor");
+  m.def("norm_linear" TCGEN_OPERANDS TCGEN_SIZES "int activation_bits, " TCGEN_NORM
+        ", str activation) -> Tensor");
   m.def("gated_linear" TCGEN_OPERANDS TCGEN_SIZES
         "int activation_bits, Tensor? offsets, str activation, str plan) -> Tensor");
   m.def("add_linear" TCGEN_OPERANDS TCGEN_SIZES "int activation_bits, Tensor(t!) total, str plan) -> ()");

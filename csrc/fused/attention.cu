@@ -1,6 +1,6 @@
 // The rotary embedding with the cache write, and for decoding all of attention as well, in one kernel.
 //
-// Decoding: a CTA takes up to 8 query heads that share a key head, and its warps take turns at tiles of 16
+// Decoding: a CTA takes several query heads that share a key head, and its warps take turns at tiles of 16
 // cached tokens. Tokens are mma.sync's 16-row operand and heads its 8 columns, so keys and values go from
 // memory straight into fragments: the order of the dimensions is free, and so is chosen to suit 16-byte
 // loads. The cache does not depend on the GEMM that is still making the query, so the first tiles are in
@@ -11,24 +11,34 @@
 namespace tcgen::cuda {
 namespace {
 
-constexpr int kWarps = 8, kThreads = 32 * kWarps, kTileTokens = 16, kTileHeads = 8;
-// Up to this many tiles, one CTA is done sooner than several that have to meet in memory.
-constexpr int kSoloTiles = 4 * kWarps;
-constexpr int kPrefetchedRounds = 3;
-constexpr int kMaxSplits = 32;
+constexpr int kTileTokens = 16, kRotaryWarps = 8, kPrefetchedRounds = 3, kMaxSplits = 32;
+// Up to this many tiles for each warp, one CTA is done sooner than several that have to meet in memory.
+constexpr int kSoloRounds = 4;
 
-// A lane's share of one head: kDim / 32 consecutive dimensions.
+// Of a decoding CTA, and also the most query heads that it takes. Where launches overlap it keeps to half of
+// an SM's registers, so that it fits beside the GEMM before it.
+TCGEN_SHARED_FN int step_warps(int head_dim) { return head_dim > 128 ? 4 : 8; }
+TCGEN_SHARED_FN int step_registers(int head_dim) {
+#if __CUDA_ARCH__ >= 900
+  if (head_dim <= 128) return 136;
+#endif
+  return 255;
+}
+
+// A lane's share of one head: kOwn consecutive dimensions. Lanes past the head's end hold zeros.
 template <int kDim>
-struct alignas(kDim / 16) Slice {
-  static constexpr int kPairs = kDim / 64;
+struct alignas(padded_dim(kDim) / 16) Slice {
+  static constexpr int kOwn = padded_dim(kDim) / 32, kPairs = kOwn / 2;
   uint32_t pairs[kPairs];
 
-  static __device__ __forceinline__ Slice load(const void* heads, int64_t head) {
-    return static_cast<const Slice*>(heads)[head * 32 + threadIdx.x % 32];
+  static __device__ __forceinline__ Slice load(const void* heads, int64_t head, int lanes = kDim / kOwn) {
+    if (threadIdx.x % 32 >= lanes) return {};
+    return static_cast<const Slice*>(heads)[head * lanes + threadIdx.x % 32];
   }
 
   __device__ __forceinline__ void store(void* heads, int64_t head) const {
-    static_cast<Slice*>(heads)[head * 32 + threadIdx.x % 32] = *this;
+    if (threadIdx.x % 32 < kDim / kOwn)
+      static_cast<Slice*>(heads)[head * (kDim / kOwn) + threadIdx.x % 32] = *this;
   }
 };
 
@@ -47,7 +57,7 @@ class Rotation {
 
  public:
   __device__ __forceinline__ Rotation(const Heads& h, int position)
-      : cos_(Head::load(h.cos, position)), sin_(Head::load(h.sin, position)) {
+      : cos_(Head::load(h.cos, position, 2 * half(h))), sin_(Head::load(h.sin, position, 2 * half(h))) {
     if (h.q_norm) q_norm_ = Head::load(h.q_norm, 0), k_norm_ = Head::load(h.k_norm, 0);
   }
 
@@ -57,38 +67,47 @@ class Rotation {
 #pragma unroll
       for (int i = 0; i < Head::kPairs; ++i)
         head.pairs[i] = normalize_pair<kDtype>(head.pairs[i], inverse_rms,
-                                               is_query ? q_norm_.pairs[i] : k_norm_.pairs[i]);
+                                               is_query ? q_norm_.pairs[i] : k_norm_.pairs[i], h.plus_one);
     }
-    const uint32_t signs = threadIdx.x % 32 < 16 ? 0x80008000 : 0;
+    const int lane = threadIdx.x % 32, partner = lane < half(h) ? lane + half(h) : lane - half(h);
+    const uint32_t signs = lane < half(h) ? 0x80008000 : 0;
 #pragma unroll
     for (int i = 0; i < Head::kPairs; ++i) {
-      const uint32_t opposite = __shfl_xor_sync(~0u, head.pairs[i], 16) ^ signs;
-      head.pairs[i] = add_pairs<kDtype>(multiply_pairs(head.pairs[i], cos_.pairs[i], kDtype),
-                                        multiply_pairs(opposite, sin_.pairs[i], kDtype));
+      const uint32_t opposite = __shfl_sync(~0u, head.pairs[i], partner) ^ signs;
+      if (lane < 2 * half(h))
+        head.pairs[i] = add_pairs<kDtype>(multiply_pairs(head.pairs[i], cos_.pairs[i], kDtype),
+                                          multiply_pairs(opposite, sin_.pairs[i], kDtype));
     }
     return head;
   }
 
  private:
+  // The lanes that hold the first half of the rotated dimensions.
+  static __device__ __forceinline__ int half(const Heads& h) {
+    return unsigned(h.rotary_dim) / (2 * Head::kOwn);
+  }
+
   Head cos_, sin_, q_norm_{}, k_norm_{};
 };
 
 // A CTA takes one token.
 template <Dtype kDtype, int kDim>
-__global__ void __launch_bounds__(kThreads) rotary_kernel(const bool, const Heads h, const int tokens) {
+__global__ void __launch_bounds__(32 * kRotaryWarps)
+    rotary_kernel(const bool, const Heads h, const int tokens) {
   using Head = Slice<kDim>;
   constexpr int kAtOnce = 6;
   enter_chain(false);
   const int sequence = blockIdx.x / tokens, position = blockIdx.x % tokens, count = h.heads + 2 * h.kv_heads;
   const int64_t row = int64_t(blockIdx.x) * count;
   const Rotation<kDtype, kDim> rotate(h, position);
-  for (int first = threadIdx.x / 32; first < count; first += kAtOnce * kWarps) {
+  for (int first = threadIdx.x / 32; first < count; first += kAtOnce * kRotaryWarps) {
     Head held[kAtOnce];
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) held[i] = Head::load(h.qkv, row + min(first + i * kWarps, count - 1));
+    for (int i = 0; i < kAtOnce; ++i)
+      held[i] = Head::load(h.qkv, row + min(first + i * kRotaryWarps, count - 1));
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int head = first + i * kWarps, key = head - h.heads, value = key - h.kv_heads;
+      const int head = first + i * kRotaryWarps, key = head - h.heads, value = key - h.kv_heads;
       if (head >= count) break;
       if (value < 0) held[i] = rotate(h, held[i], key < 0);
       if (key < 0) {
@@ -101,11 +120,11 @@ __global__ void __launch_bounds__(kThreads) rotary_kernel(const bool, const Head
   }
 }
 
-// A softmax-weighted sum over some tokens, for one head. In memory: kDim sums, then `top` and `total`.
+// A softmax-weighted sum over some tokens, for one head. In memory: the sums, then `top` and `total`.
 template <int kDim>
 struct Partial {
-  static constexpr int kFloats = partial_floats(kDim), kOwn = kDim / 32;
-  struct alignas(4 * kOwn) Sums {
+  static constexpr int kFloats = partial_floats(kDim), kOwn = Slice<kDim>::kOwn;
+  struct alignas(std::min(4 * kOwn, 16)) Sums {
     float of[kOwn];
   };
 
@@ -115,7 +134,7 @@ struct Partial {
 
   __device__ __forceinline__ void store(float* record) const {
     reinterpret_cast<Sums*>(record)[threadIdx.x % 32] = sums;
-    if (threadIdx.x % 32 == 0) *reinterpret_cast<float2*>(record + kDim) = {top, total};
+    if (threadIdx.x % 32 == 0) *reinterpret_cast<float2*>(record + 32 * kOwn) = {top, total};
   }
 
   // Takes in up to 8 records. They, or this, hold at least one token.
@@ -127,7 +146,7 @@ struct Partial {
     for (int i = 0; i < 8; ++i) {
       const float* record = records + min(i, count - 1) * kFloats;
       parts[i] = reinterpret_cast<const Sums*>(record)[threadIdx.x % 32];
-      weights[i] = *reinterpret_cast<const float2*>(record + kDim);
+      weights[i] = *reinterpret_cast<const float2*>(record + 32 * kOwn);
       highest = fmaxf(highest, weights[i].x);
     }
     const float kept = ptx::ex2(top - highest);
@@ -144,15 +163,32 @@ struct Partial {
   }
 };
 
+// From products of queries and keys to scores in units of log 2. The host makes it, which saves registers.
+struct Scoring {
+  float scale;
+  SoftCap cap;
+
+  template <int kCount>
+  __device__ __forceinline__ void operator()(float (&values)[kCount]) const {
+#pragma unroll
+    for (float& value : values) value *= scale;
+    if (!cap) return;
+#pragma unroll
+    for (float& value : values) value = cap(value);
+  }
+};
+
 // One warp's pass over its tiles. A lane (row, column) keeps the statistics of heads 2 * column and the next.
 template <Dtype kDtype, int kDim>
 class Sweep {
+  static constexpr int kPadded = padded_dim(kDim);
+
  public:
   __device__ __forceinline__ Sweep(const uint16_t* keys, const uint16_t* values, int end)
       : keys_(keys), values_(values), end_(end) {}
 
   __device__ __forceinline__ void load_keys(int first) {
-    const uint16_t* tile = keys_ + unsigned((first + row()) * kDim + 8 * column());
+    const uint16_t* tile = keys_ + (unsigned(first + row()) * kDim + 8 * column());
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i)
       k_[i % 2][i / 2] =
@@ -160,18 +196,19 @@ class Sweep {
   }
 
   __device__ __forceinline__ void load_values(int first) {
-    const uint16_t* tile = values_ + unsigned((first + 2 * column()) * kDim + 8 * row());
+    const uint16_t* tile = values_ + (unsigned(first + 2 * column()) * kDim + 8 * row());
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) {
+    for (int i = 0; i < kPadded / 16; ++i) {
       const int token = i % 2 + i / 2 % 2 * 8;
+      const bool in_head = i / 4 < kDim / 64 || 8 * row() < kDim % 64;
       v_[i % 4][i / 4] =
-          ptx::ld_global_v4(tile + token * kDim + i / 4 * 64, first + 2 * column() + token < end_);
+          ptx::ld_global_v4(tile + token * kDim + i / 4 * 64, in_head && first + 2 * column() + token < end_);
     }
   }
 
   // Takes in the loaded tile, and loads the one at `next`. `queries` is the address of this lane's first 16
   // bytes.
-  __device__ __forceinline__ void add(int first, int next, uint32_t queries, float scale) {
+  __device__ __forceinline__ void add(int first, int next, uint32_t queries, const Scoring& score) {
     float even[4] = {}, odd[4] = {};
 #pragma unroll
     for (int i = 0; i < kDim / 32; ++i) {
@@ -182,9 +219,12 @@ class Sweep {
     if (next < end_) load_keys(next);
     float weights[4];
 #pragma unroll
+    for (int i = 0; i < 4; ++i) weights[i] = even[i] + odd[i];
+    score(weights);
+#pragma unroll
     for (int head = 0; head < 2; ++head) {
-      const float low = first + row() < end_ ? (even[head] + odd[head]) * scale : -INFINITY;
-      const float high = first + row() + 8 < end_ ? (even[2 + head] + odd[2 + head]) * scale : -INFINITY;
+      const float low = first + row() < end_ ? weights[head] : -INFINITY;
+      const float high = first + row() + 8 < end_ ? weights[2 + head] : -INFINITY;
       float top = fmaxf(top_[head], fmaxf(low, high));
 #pragma unroll
       for (int step = 4; step < 32; step *= 2) top = fmaxf(top, __shfl_xor_sync(~0u, top, step));
@@ -197,7 +237,7 @@ class Sweep {
     const uint32_t early = ptx::movmatrix_trans(narrow_pair(weights[0], weights[1], kDtype)),
                    late = ptx::movmatrix_trans(narrow_pair(weights[2], weights[3], kDtype));
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i) {
+    for (int i = 0; i < kPadded / 16; ++i) {
       const auto word = [&](int token) {
         const uint4& v = v_[token][i / 4];
         return i % 4 == 0 ? v.x : i % 4 == 1 ? v.y : i % 4 == 2 ? v.z : v.w;
@@ -221,11 +261,11 @@ class Sweep {
       if (2 * column() + head >= heads) break;
       float* record = records + (2 * column() + head) * stride;
 #pragma unroll
-      for (int i = 0; i < kDim / 16; i += 2) {
+      for (int i = 0; i < kPadded / 16; i += 2) {
         *reinterpret_cast<float4*>(record + i / 4 * 64 + 8 * row() + i % 4 * 2) = {
             sums_[i][head], sums_[i][2 + head], sums_[i + 1][head], sums_[i + 1][2 + head]};
       }
-      if (row() == 0) *reinterpret_cast<float2*>(record + kDim) = {top_[head], total_[head]};
+      if (row() == 0) *reinterpret_cast<float2*>(record + kPadded) = {top_[head], total_[head]};
     }
   }
 
@@ -235,17 +275,18 @@ class Sweep {
 
   const uint16_t *keys_, *values_;
   int end_;
-  uint4 k_[2][kDim / 32], v_[4][kDim / 64];
-  float sums_[kDim / 16][4] = {}, top_[2] = {-INFINITY, -INFINITY}, total_[2] = {};
+  uint4 k_[2][kDim / 32], v_[4][kPadded / 64];
+  float sums_[kPadded / 16][4] = {}, top_[2] = {-INFINITY, -INFINITY}, total_[2] = {};
 };
 
 // The padding keeps the heads' records, and their queries, in different banks.
-TCGEN_SHARED_FN int head_floats(int head_dim) { return kWarps * partial_floats(head_dim) + 4; }
+TCGEN_SHARED_FN int head_floats(int head_dim) { return step_warps(head_dim) * partial_floats(head_dim) + 4; }
 TCGEN_SHARED_FN int query_bytes(int head_dim) { return 2 * head_dim + 64; }
 
-// Half of an SM's registers, so that it fits beside the GEMM before it.
 template <Dtype kDtype, int kDim>
-__global__ void __maxnreg__(136) attention_kernel(const bool early, const Step s) {
+__global__ void __maxnreg__(step_registers(kDim))
+    attention_kernel(const bool early, const Step s, const Scoring score) {
+  constexpr int kWarps = step_warps(kDim), kTileHeads = kWarps;
   using Head = Slice<kDim>;
   extern __shared__ __align__(16) uint8_t smem[];
   // What is not needed until the end waits here, since the sweep takes all registers.
@@ -262,7 +303,7 @@ __global__ void __maxnreg__(136) attention_kernel(const bool early, const Step s
   const int position = min(max(s.positions[sequence], int64_t(0)), int64_t(s.capacity - 1));
   const int oldest = s.window ? max(0, position + 1 - s.window) : 0,
             tiles = ceil_div(position - oldest, kTileTokens);
-  const int parts = tiles <= kSoloTiles ? 1 : min(s.splits, ceil_div(tiles, kWarps));
+  const int parts = tiles <= kSoloRounds * kWarps ? 1 : min(s.splits, ceil_div(tiles, kWarps));
   if (part >= parts) return;
   const Range own = share(tiles, part, parts);
   const int end = min(position, oldest + own.end * kTileTokens);
@@ -296,12 +337,14 @@ __global__ void __maxnreg__(136) attention_kernel(const bool early, const Step s
   query.store(smem + warp * query_bytes(kDim), 0);
   __syncthreads();
 
-  const float scale = s.scale * kLog2e;
-  if (const float score = dot<kDtype>(query, key) * scale; lane == 0) own_scores[warp] = score;
-  const uint32_t queries = ptx::shared_address(smem) + lane / 4 * query_bytes(kDim) + lane % 4 * 16;
+  float own_score[] = {dot<kDtype>(query, key)};
+  score(own_score);
+  if (lane == 0) own_scores[warp] = own_score[0];
+  const uint32_t queries =
+      ptx::shared_address(smem) + lane / 4 % kTileHeads * query_bytes(kDim) + lane % 4 * 16;
 #pragma unroll 1
   for (; first < end; first += kWarps * kTileTokens)
-    sweep.add(first, first + kWarps * kTileTokens, queries, scale);
+    sweep.add(first, first + kWarps * kTileTokens, queries, score);
   sweep.store(records + warp * partial_floats(kDim), head_floats(kDim), heads);
   __syncthreads();
 
@@ -310,7 +353,7 @@ __global__ void __maxnreg__(136) attention_kernel(const bool early, const Step s
   if (warp < heads) {
     if (part == 0) {
       result.top = own_scores[warp], result.total = 1;
-      const Head value = new_value[lane];
+      const Head value = Head::load(new_value, 0);
 #pragma unroll
       for (int i = 0; i < Head::kPairs; ++i) {
         const float2 pair = widen_pair(value.pairs[i], kDtype);
@@ -343,12 +386,14 @@ __global__ void __maxnreg__(136) attention_kernel(const bool early, const Step s
   out.store(s.out, head);
 }
 
-int head_tiles(const Heads& heads) { return ceil_div(heads.heads / heads.kv_heads, kTileHeads); }
+int head_tiles(const Heads& heads) {
+  return ceil_div(heads.heads / heads.kv_heads, step_warps(heads.head_dim));
+}
 
 }  // namespace
 
 void run_rotary(const Card& card, const Heads& heads, int tokens, void* stream) {
-  const Launch how{.grid = dim3(heads.batch * tokens), .threads = kThreads, .stream = stream};
+  const Launch how{.grid = dim3(heads.batch * tokens), .threads = 32 * kRotaryWarps, .stream = stream};
   select_head(heads, [&](auto dtype, auto dim) {
     launch_chained<rotary_kernel<dtype(), dim()>>(card, how, heads.qkv, heads, tokens);
   });
@@ -357,18 +402,19 @@ void run_rotary(const Card& card, const Heads& heads, int tokens, void* stream) 
 int attention_splits(const Card& card, const Heads& heads, int window) {
   const int tiles = ceil_div(window ? std::min(window, heads.capacity) : heads.capacity, kTileTokens);
   const int room = card.sms / (heads.batch * heads.kv_heads * head_tiles(heads));
-  return tiles <= kSoloTiles ? 1 : std::max(1, std::min({room, kMaxSplits, ceil_div(tiles, kWarps)}));
+  const int rounds = ceil_div(tiles, step_warps(heads.head_dim));
+  return rounds <= kSoloRounds ? 1 : std::max(1, std::min({room, kMaxSplits, rounds}));
 }
 
 void run_attention(const Card& card, const Step& step, void* stream) {
-  const int heads = std::min(kTileHeads, step.heads / step.kv_heads);
-  const Launch how{
-      .grid = dim3(step.batch * step.kv_heads, head_tiles(step), step.splits),
-      .threads = kThreads,
-      .smem_bytes = kTileHeads * query_bytes(step.head_dim) + heads * head_floats(step.head_dim) * 4,
-      .stream = stream};
+  const int warps = step_warps(step.head_dim), heads = std::min(warps, step.heads / step.kv_heads);
+  const Launch how{.grid = dim3(step.batch * step.kv_heads, head_tiles(step), step.splits),
+                   .threads = 32 * warps,
+                   .smem_bytes = warps * query_bytes(step.head_dim) + heads * head_floats(step.head_dim) * 4,
+                   .stream = stream};
   select_head(step, [&](auto dtype, auto dim) {
-    launch_chained<attention_kernel<dtype(), dim()>>(card, how, step.qkv, step);
+    launch_chained<attention_kernel<dtype(), dim()>>(
+        card, how, step.qkv, step, Scoring{step.scale * kLog2e, SoftCap(step.softcap * kLog2e)});
   });
 }
 

@@ -22,8 +22,10 @@ __device__ __forceinline__ float add_products(float sum, uint32_t a, uint32_t b)
 
 // The last step of RMSNorm.
 template <Dtype kDtype>
-__device__ __forceinline__ uint32_t normalize_pair(uint32_t pair, float inverse_rms, uint32_t weights) {
-  const float2 x = widen_pair(pair, kDtype);
+__device__ __forceinline__ uint32_t normalize_pair(uint32_t pair, float inverse_rms, uint32_t weights,
+                                                   bool plus_one = false) {
+  const float2 x = widen_pair(pair, kDtype), w = widen_pair(weights, kDtype);
+  if (plus_one) return narrow_pair(x.x * inverse_rms * (1 + w.x), x.y * inverse_rms * (1 + w.y), kDtype);
   return multiply_pairs(weights, narrow_pair(x.x * inverse_rms, x.y * inverse_rms, kDtype), kDtype);
 }
 
@@ -34,11 +36,32 @@ __device__ __forceinline__ Value warp_sum(Value value) {
   return value;
 }
 
+__device__ __forceinline__ float block_sum(float value, float (&warp_sums)[32]) {
+  const int lane = threadIdx.x % 32;
+  value = warp_sum(value);
+  if (lane == 0) warp_sums[threadIdx.x / 32] = value;
+  __syncthreads();
+  return warp_sum(lane < blockDim.x / 32 ? warp_sums[lane] : 0);
+}
+
 // In units of log 2.
 template <Dtype kDtype>
 __device__ __forceinline__ float sink_score(const Heads& heads, int head) {
   return heads.sinks ? widen(static_cast<const uint16_t*>(heads.sinks)[head], kDtype) * kLog2e : -INFINITY;
 }
+
+// cap * tanh(score / cap). The hardware's tanh has 11 bits, too few for what goes into an exponent.
+struct SoftCap {
+  float cap, gain;
+
+  explicit SoftCap(float cap) : cap(cap), gain(cap ? 2 * kLog2e / cap : 0) {}
+
+  __device__ __forceinline__ explicit operator bool() const { return cap; }
+
+  __device__ __forceinline__ float operator()(float score) const {
+    return cap * fmaf(-2, ptx::rcp(1 + ptx::ex2(score * gain)), 1);
+  }
+};
 
 // Releases the next kernel as soon as chain.cuh allows. If `early`, the caller goes on to load what it can,
 // and waits before it reads the previous GEMM's output or writes anything.
@@ -59,8 +82,9 @@ void launch_chained(const Card& card, Launch how, const void* input, const Args&
 
 template <class Use>
 void select_head(const Heads& heads, Use use) {
-  select_dtype(heads.dtype,
-               [&](auto dtype) { select<64, 128>(heads.head_dim, [&](auto dim) { use(dtype, dim); }); });
+  select_dtype(heads.dtype, [&](auto dtype) {
+    select<64, 96, 128, 256>(heads.head_dim, [&](auto dim) { use(dtype, dim); });
+  });
 }
 
 }  // namespace tcgen::cuda

@@ -10,13 +10,19 @@ namespace tcgen {
 struct Prologue {
   const void* norm_weight = nullptr;
   float epsilon = 0;
-  void* residual = nullptr;  // if given, a row is added to it, in place, and the sum is normalised
+  void* residual = nullptr;            // if given, a row is added to it, in place, and the sum is normalised
+  bool plus_one = false;               // Gemma's: the factor is 1 + weight, and only the product is rounded
+  const void* inner_weight = nullptr;  // of a norm that the row goes through first, before it is added
+  float inner_epsilon = 0;
 
   explicit operator bool() const { return norm_weight; }
+  bool plain() const { return !plus_one && !inner_weight; }
 };
 
 // The longest row that one CTA holds in registers, as it must to normalise it or to round it to 8 bits.
 inline constexpr int kMaxHeldRow = 32768;
+// Other norms than the plain one take twice the registers.
+inline constexpr int kMaxGeneralRow = 8192;
 
 struct Rows {
   const void* x;
@@ -29,11 +35,14 @@ struct Rows {
 struct Heads {
   void* qkv;                    // [batch][tokens][heads + 2 * kv_heads][head_dim]
   void *keys, *values;          // [batch][kv_heads][capacity][head_dim]
-  const void *cos, *sin;        // [capacity][head_dim]
+  const void *cos, *sin;        // [capacity][rotary_dim]
   const void *q_norm, *k_norm;  // [head_dim], or both null
   float epsilon;
   Dtype dtype;
   int batch, heads, kv_heads, head_dim, capacity;
+  int rotary_dim;               // a multiple of 16; later dimensions are not rotated
+  bool plus_one;                // of both norms, as in Prologue
+  float softcap;                // unless it is 0, a scaled score s becomes softcap * tanh(s / softcap)
   const void* sinks = nullptr;  // [heads]: if given, one more score in each softmax, with no value
 };
 
@@ -56,7 +65,31 @@ struct Step : Heads {
   unsigned* counters;  // [batch][heads], zero before and after
 };
 
-TCGEN_SHARED_FN int partial_floats(int head_dim) { return head_dim + 4; }
+// Values and their sums are handled in runs of 64 dimensions.
+TCGEN_SHARED_FN int padded_dim(int head_dim) { return round_up(head_dim, 64); }
+TCGEN_SHARED_FN int partial_floats(int head_dim) { return padded_dim(head_dim) + 4; }
+
+// A low-rank term of some of a GEMM's outputs: scale * b * (a * input).
+struct Adapter {
+  const void *a, *b;   // [rank][inputs] and [outputs][rank]
+  int first, outputs;  // multiples of 8
+  int rank;            // a multiple of 4
+  int first_rank;      // the sum of the ranks of those before it
+  float scale;
+};
+
+inline constexpr int kMaxAdapters = 12, kMaxAdaptedRows = 2048;
+
+// What follows the GEMM of layers with adapters.
+struct Adapted {
+  Adapter adapters[kMaxAdapters];
+  int count, ranks;
+  bool fp32;          // their matrices, which otherwise have the rows' dtype
+  const void* input;  // the GEMM's: [rows][inputs], a multiple of 8
+  int inputs;
+  float* reduced;   // scratch: [rows][ranks]
+  Activation gate;  // if given, applied to the sums as in run_gate
+};
 
 // A router's verdict on a few tokens. Each goes to the `top_k` experts with the highest logits.
 struct Scores {
@@ -99,6 +132,9 @@ void run_prologue(const Card& card, const Prologue& prologue, const Rows& rows, 
 
 // The input's rows are twice as long as the output's: activation(first half) * second half.
 void run_gate(const Card& card, Activation activation, const Rows& rows, void* stream);
+
+// `rows.x` is the GEMM's result.
+void run_adapters(const Card& card, const Adapted& adapted, const Rows& rows, void* stream);
 
 // Rotates the queries of a prompt in place, and writes its keys and values to the start of the cache.
 void run_rotary(const Card& card, const Heads& heads, int tokens, void* stream);

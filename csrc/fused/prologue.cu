@@ -44,40 +44,48 @@ __device__ __forceinline__ void for_each_pair(int width, Use use) {
 }
 
 template <Dtype kDtype>
+__device__ __forceinline__ void normalize(Held& held, const Held& weights, float epsilon, bool plus_one,
+                                          int width, float (&warp_sums)[kMaxRowThreads / 32]) {
+  float squares[2] = {};
+  for_each_pair(width, [&](int i, int j) {
+    squares[j % 2] = add_products<kDtype>(squares[j % 2], held[i].pairs[j], held[i].pairs[j]);
+  });
+  const float total = block_sum(squares[0] + squares[1], warp_sums);
+  const float inverse_rms = rsqrtf(__fdividef(total, width) + epsilon);
+  for_each_pair(width, [&](int i, int j) {
+    held[i].pairs[j] = normalize_pair<kDtype>(held[i].pairs[j], inverse_rms, weights[i].pairs[j], plus_one);
+  });
+}
+
+template <Dtype kDtype, bool kPlain>
 __device__ __forceinline__ void normalize_row(Held& held, const Prologue& prologue, const Rows& rows) {
-  __shared__ float warp_sums[kMaxRowThreads / 32];
-  Held weights, residual;
+  __shared__ float warp_sums[2][kMaxRowThreads / 32];
+  const bool plus_one = !kPlain && prologue.plus_one, twice = !kPlain && prologue.inner_weight;
+  Held weights, inner_weights, residual;
   load_row(weights, prologue.norm_weight, 0, rows.width);
+  if (twice) load_row(inner_weights, prologue.inner_weight, 0, rows.width);
   ptx::griddepcontrol_wait();
   load_row(held, rows.x, row_start(rows), rows.width);
   if (prologue.residual) {
     load_row(residual, prologue.residual, row_start(rows), rows.width);
+    if (twice)
+      normalize<kDtype>(held, inner_weights, prologue.inner_epsilon, plus_one, rows.width, warp_sums[1]);
     for_each_pair(rows.width, [&](int i, int j) {
       held[i].pairs[j] = add_pairs<kDtype>(held[i].pairs[j], residual[i].pairs[j]);
     });
     store_row(held, prologue.residual, row_start(rows), rows.width);
   }
-  float squares[2] = {};
-  for_each_pair(rows.width, [&](int i, int j) {
-    squares[j % 2] = add_products<kDtype>(squares[j % 2], held[i].pairs[j], held[i].pairs[j]);
-  });
-  const int lane = threadIdx.x % 32;
-  const float own = warp_sum(squares[0] + squares[1]);
-  if (lane == 0) warp_sums[threadIdx.x / 32] = own;
-  __syncthreads();
-  const float total = warp_sum(lane < blockDim.x / 32 ? warp_sums[lane] : 0);
-  const float inverse_rms = rsqrtf(__fdividef(total, rows.width) + prologue.epsilon);
-  for_each_pair(rows.width, [&](int i, int j) {
-    held[i].pairs[j] = normalize_pair<kDtype>(held[i].pairs[j], inverse_rms, weights[i].pairs[j]);
-  });
+  normalize<kDtype>(held, weights, prologue.epsilon, plus_one, rows.width, warp_sums[0]);
 }
 
-template <Dtype kDtype>
-__global__ void __launch_bounds__(kMaxRowThreads)
+constexpr int most_threads(bool plain) { return plain ? kMaxRowThreads : kMaxGeneralRow / 16; }
+
+template <Dtype kDtype, bool kPlain>
+__global__ void __launch_bounds__(most_threads(kPlain))
     norm_kernel(const bool early, const Prologue prologue, const Rows rows) {
   enter_chain(early);
   Held held;
-  normalize_row<kDtype>(held, prologue, rows);
+  normalize_row<kDtype, kPlain>(held, prologue, rows);
   store_row(held, rows.out, row_start(rows), rows.width);
 }
 
@@ -94,14 +102,14 @@ __global__ void __launch_bounds__(kGateThreads)
   *reinterpret_cast<uint4*>(out) = gated(activation, gate, up, kDtype);
 }
 
-template <Dtype kDtype, bool kNamesBarriers>
-__global__ void __launch_bounds__(kMaxRowThreads)
+template <Dtype kDtype, bool kPlain, bool kNamesBarriers>
+__global__ void __launch_bounds__(most_threads(kPlain))
     rounding_kernel(const bool early, const Prologue prologue, const Rows rows, const int pieces,
                     float* scales) {
 #if __CUDA_ARCH__ >= 890
   begin_rounding<kNamesBarriers>(early);
   Held held;
-  normalize_row<kDtype>(held, prologue, rows);
+  normalize_row<kDtype, kPlain>(held, prologue, rows);
   const auto for_each_piece = [&](auto use) {
 #pragma unroll
     for (int i = 0; i < kHeldPieces; ++i) use(piece_index(i), held[i]);
@@ -111,13 +119,20 @@ __global__ void __launch_bounds__(kMaxRowThreads)
 #endif
 }
 
+template <class Use>
+void select_norm(const Prologue& prologue, const Rows& rows, Use use) {
+  select_dtype(rows.dtype, [&](auto dtype) {
+    select<false, true>(prologue.plain(), [&](auto plain) { use(dtype, plain); });
+  });
+}
+
 }  // namespace
 
 void run_prologue(const Card& card, const Prologue& prologue, const Rows& rows, void* stream) {
   // Few rows are bound by latency, and then a thread's instructions count.
   const int threads = row_threads(ceil_div(rows.width, 16), rows.count <= card.sms ? 1 : kHeldPieces);
-  select_dtype(rows.dtype, [&](auto dtype) {
-    launch_chained<norm_kernel<dtype()>>(
+  select_norm(prologue, rows, [&](auto dtype, auto plain) {
+    launch_chained<norm_kernel<dtype(), plain()>>(
         card, {.grid = dim3(rows.count), .threads = threads, .stream = stream}, rows.x, prologue, rows);
   });
 }
@@ -134,10 +149,11 @@ void round_prologue(const Call& call, uint8_t* rounded, float* scales) {
   const Problem& problem = call.problem;
   const int pieces = problem.weights.k_tiles * (kTileK / 16);
   const Rows rows{problem.x, rounded, problem.dtype, problem.m, problem.k};
-  select_dtype(rows.dtype, [&](auto dtype) {
+  select_norm(*call.prologue, rows, [&](auto dtype, auto plain) {
     plan_rounding(call, [&](auto names_barriers, const Launch& how, bool early) {
-      raise_smem_limit<rounding_kernel<dtype(), names_barriers()>>();
-      launch<rounding_kernel<dtype(), names_barriers()>>(how, early, *call.prologue, rows, pieces, scales);
+      raise_smem_limit<rounding_kernel<dtype(), plain(), names_barriers()>>();
+      launch<rounding_kernel<dtype(), plain(), names_barriers()>>(how, early, *call.prologue, rows, pieces,
+                                                                  scales);
     });
   });
 }

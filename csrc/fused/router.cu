@@ -9,14 +9,6 @@ namespace {
 
 constexpr int kSortThreads = 512, kMaxRouterThreads = kMaxScoredRow / 8;
 
-__device__ __forceinline__ float block_sum(float value, float (&warp_sums)[32]) {
-  const int lane = threadIdx.x % 32;
-  value = warp_sum(value);
-  if (lane == 0) warp_sums[threadIdx.x / 32] = value;
-  __syncthreads();
-  return warp_sum(lane < blockDim.x / 32 ? warp_sums[lane] : 0);
-}
-
 template <Dtype kDtype>
 __device__ __forceinline__ float dot(uint4 a, uint4 b) {
   return add_products<kDtype>(add_products<kDtype>(0, a.x, b.x), a.y, b.y) +

@@ -3,8 +3,8 @@
 // torch's FlashAttention does not use wgmma, and its cuDNN attention stalls to make a plan for each new
 // length.
 //
-// A CTA takes 128 queries of one head, held in the registers of two consumer warpgroups, and walks tiles of
-// 128 cached tokens from the diagonal backwards. One thread of a third warpgroup loads them into a ring of
+// A CTA takes 128 queries of one head, shared out between two consumer warpgroups, and walks tiles of
+// cached tokens from the diagonal backwards. One thread of a third warpgroup loads them into a ring of
 // keys and a ring of values. The softmax of a tile runs while the tensor cores add up the values of the one
 // before.
 //   full   the producer's expect_tx and bytes
@@ -18,45 +18,60 @@
 namespace tcgen::cuda {
 namespace {
 
-constexpr int kTile = 128, kStages = 3, kConsumerWarps = 8, kThreads = 384;
-// A tile lies as panels of 64 dimensions: [token][128 bytes], swizzled.
-constexpr int kPanelBytes = kTile * 128;
+constexpr int kQueries = 128, kConsumerWarps = 8, kThreads = 384;
 
 struct Params {
-  CUtensorMap keys, values;
+  CUtensorMap queries, keys, values;
   Heads heads;
   Prompt prompt;
+  SoftCap cap;  // of the scores before they are scaled
 };
 
-// The tiles run from `last` down to `first`. The longest walks are launched first.
-struct Work {
-  int sequence, head, first, last;
+// The sums of a large head take so many registers that its queries stay in shared memory.
+TCGEN_SHARED_FN bool is_large(int head_dim) { return head_dim > 128; }
+TCGEN_SHARED_FN int tile_tokens(int head_dim) { return is_large(head_dim) ? 64 : 128; }
 
-  __device__ explicit Work(const Params& p) {
+// The CTA's queries begin at `start`, and its tiles run from `last` down to `first`. The longest walks are
+// launched first.
+struct Work {
+  int sequence, head, start, first, last;
+
+  __device__ Work(const Params& p, int tile) {
     const int rows = p.heads.batch * p.heads.heads, row = blockIdx.x % rows;
     sequence = row / p.heads.heads, head = row % p.heads.heads;
-    last = (gridDim.x - 1 - blockIdx.x) / rows;
-    first = max(0, last * kTile + 1 - p.prompt.window) / kTile;
+    start = (gridDim.x - 1 - blockIdx.x) / rows * kQueries;
+    last = (start + kQueries - 1) / tile;
+    first = max(0, start + 1 - p.prompt.window) / tile;
   }
 };
 
-template <int kDim>
+// A tile lies as panels of 64 dimensions: [token][128 bytes], swizzled.
+template <int kDim, int kTokens, int kStages>
 struct Tiles : Ring {
-  static constexpr int kBytes = kDim / 64 * kPanelBytes;
+  static constexpr int kPanels = padded_dim(kDim) / 64, kPanelBytes = kTokens * 128,
+                       kBytes = kPanels * kPanelBytes;
+  static constexpr int kAllBytes = kStages * kBytes, kBarrierBytes = kStages * kBytesPerStage;
   uint32_t base;
 
-  __device__ Tiles(uint32_t smem, int index)
-      : Ring(smem + 2 * kStages * kBytes + index * kStages * kBytesPerStage, kStages),
-        base(smem + index * kStages * kBytes) {}
+  __device__ Tiles(uint32_t base, uint32_t barriers) : Ring(barriers, kStages), base(base) {}
 
   __device__ uint32_t address() const { return base + stage() * kBytes; }
 
-  __device__ void load(const CUtensorMap& map, int tile, int cache) {
+  // Of 16 dimensions of the tokens from `address` on.
+  static __device__ uint64_t descriptor(uint32_t address, int step) {
+    return ptx::wgmma_descriptor(ptx::wgmma_start(address) + step / 4 * (kPanelBytes >> 4) + step % 4 * 2);
+  }
+
+  __device__ void init(int stage) const {
+    if (stage < kStages) init_stage(stage, 1, kConsumerWarps);
+  }
+
+  __device__ void load(const CUtensorMap& map, int column, int token, int matrix) {
     wait_empty();
     ptx::mbarrier_arrive_expect_tx(full_barrier(), kBytes);
 #pragma unroll
-    for (int panel = 0; panel < kDim / 64; ++panel)
-      ptx::tma_load_3d(address() + panel * kPanelBytes, &map, 64 * panel, tile * kTile, cache,
+    for (int panel = 0; panel < kPanels; ++panel)
+      ptx::tma_load_3d(address() + panel * kPanelBytes, &map, column + 64 * panel, token, matrix,
                        full_barrier());
     advance();
   }
@@ -67,13 +82,34 @@ struct Tiles : Ring {
   }
 };
 
+template <int kDim>
+struct Shared {
+  using Cached = Tiles<kDim, tile_tokens(kDim), is_large(kDim) ? 2 : 3>;
+  using Queries = Tiles<kDim, kQueries, is_large(kDim)>;
+  static constexpr int kBarriers = 2 * Cached::kAllBytes + Queries::kAllBytes;
+  static constexpr int kBytes = kBarriers + 2 * Cached::kBarrierBytes + Queries::kBarrierBytes;
+  Cached keys, values;
+  Queries queries;
+
+  __device__ explicit Shared(uint32_t smem)
+      : keys(smem, smem + kBarriers),
+        values(smem + Cached::kAllBytes, smem + kBarriers + Cached::kBarrierBytes),
+        queries(smem + 2 * Cached::kAllBytes, smem + kBarriers + 2 * Cached::kBarrierBytes) {}
+};
+
 // The running softmax of a lane's two queries, which are 8 apart.
+template <int kTile>
 struct Softmax {
-  float top[2] = {-INFINITY, -INFINITY}, total[2] = {}, kept[2];
+  // Finite, because a query may see nothing in its first tile.
+  float top[2] = {-0x1p100f, -0x1p100f}, total[2] = {}, kept[2];
 
   // Turns scores into weights. `age` is how far the lane's first key lies behind its first query.
-  __device__ __forceinline__ void add(float (&scores)[kTile / 8][4], bool masked, int age,
-                                      const Prompt& prompt) {
+  __device__ __forceinline__ void add(float (&scores)[kTile / 8][4], bool masked, int age, const Params& p) {
+    const Prompt& prompt = p.prompt;
+    if (p.cap) {
+#pragma unroll
+      for (int i = 0; i < kTile / 2; ++i) scores[i / 4][i % 4] = p.cap(scores[i / 4][i % 4]);
+    }
     if (masked) {
 #pragma unroll
       for (int i = 0; i < kTile / 2; ++i) {
@@ -101,11 +137,12 @@ struct Softmax {
 };
 
 template <Dtype kDtype, int kDim>
-__device__ __forceinline__ void consume(const Params& p, const Work& work, Tiles<kDim> keys,
-                                        Tiles<kDim> values, int warp) {
+__device__ __forceinline__ void consume(const Params& p, const Work& work, Shared<kDim> shared, int warp) {
+  constexpr int kTile = tile_tokens(kDim), kPadded = padded_dim(kDim);
+  auto &keys = shared.keys, &values = shared.values;
   constexpr auto kOperand = kDtype == Dtype::kBf16 ? ptx::Operand::kBf16 : ptx::Operand::kFp16;
   const Heads& h = p.heads;
-  const int column = threadIdx.x % 4, query = work.last * kTile + 16 * warp + threadIdx.x % 32 / 4;
+  const int column = threadIdx.x % 4, query = work.start + 16 * warp + threadIdx.x % 32 / 4;
   const auto token = [&](int row) {
     return int64_t(work.sequence) * p.prompt.tokens + min(query + 8 * row, p.prompt.tokens - 1);
   };
@@ -115,12 +152,17 @@ __device__ __forceinline__ void consume(const Params& p, const Work& work, Tiles
   };
   const uint32_t *low = query_pairs(0), *high = query_pairs(1);
   uint4 queries[kDim / 16], weights[kTile / 16];
+  if constexpr (is_large(kDim)) {
+    shared.queries.wait_full();
+  } else {
 #pragma unroll
-  for (int i = 0; i < kDim / 16; ++i) queries[i] = {low[8 * i], high[8 * i], low[8 * i + 4], high[8 * i + 4]};
-  float scores[kTile / 8][4], sums[kDim / 8][4];
+    for (int i = 0; i < kDim / 16; ++i)
+      queries[i] = {low[8 * i], high[8 * i], low[8 * i + 4], high[8 * i + 4]};
+  }
+  float scores[kTile / 8][4], sums[kPadded / 8][4];
 #pragma unroll
-  for (int i = 0; i < kDim / 2; ++i) sums[i / 4][i % 4] = 0;
-  Softmax softmax;
+  for (int i = 0; i < kPadded / 2; ++i) sums[i / 4][i % 4] = 0;
+  Softmax<kTile> softmax;
 
   const auto start_scores = [&] {
 #pragma unroll
@@ -128,11 +170,16 @@ __device__ __forceinline__ void consume(const Params& p, const Work& work, Tiles
     keys.wait_full();
     ptx::pin(scores);
     ptx::wgmma_fence();
-    const uint32_t start = ptx::wgmma_start(keys.address());
 #pragma unroll
-    for (int i = 0; i < kDim / 16; ++i)
-      ptx::wgmma<kOperand>(scores, queries[i],
-                           ptx::wgmma_descriptor(start + i / 4 * (kPanelBytes >> 4) + i % 4 * 2));
+    for (int i = 0; i < kDim / 16; ++i) {
+      const uint64_t tile = keys.descriptor(keys.address(), i);
+      if constexpr (is_large(kDim)) {
+        ptx::wgmma<kOperand>(scores, shared.queries.descriptor(shared.queries.base + warp / 4 * 64 * 128, i),
+                             tile);
+      } else {
+        ptx::wgmma<kOperand>(scores, queries[i], tile);
+      }
+    }
     ptx::wgmma_commit_group();
   };
   const auto start_sums = [&] {
@@ -142,14 +189,14 @@ __device__ __forceinline__ void consume(const Params& p, const Work& work, Tiles
 #pragma unroll
     for (int i = 0; i < kTile / 16; ++i)
       ptx::wgmma<kOperand, true>(sums, weights[i],
-                                 ptx::wgmma_transposed_descriptor(start + i * 128, kPanelBytes));
+                                 ptx::wgmma_transposed_descriptor(start + i * 128, values.kPanelBytes));
     ptx::wgmma_commit_group();
   };
   const auto weigh = [&](int tile) {
     ptx::pin(scores);
     keys.release();
-    const bool masked = tile == work.last || (work.last + 1 - tile) * kTile > p.prompt.window;
-    softmax.add(scores, masked, query - tile * kTile - 2 * column, p.prompt);
+    const bool masked = tile * kTile >= work.start || work.start + kQueries - tile * kTile > p.prompt.window;
+    softmax.add(scores, masked, query - tile * kTile - 2 * column, p);
   };
   const auto narrow_weights = [&] {
 #pragma unroll
@@ -180,7 +227,7 @@ __device__ __forceinline__ void consume(const Params& p, const Work& work, Tiles
     ptx::pin(sums);
     values.release();
 #pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) sums[i / 4][i % 4] *= softmax.kept[i / 2 % 2];
+    for (int i = 0; i < kPadded / 2; ++i) sums[i / 4][i % 4] *= softmax.kept[i / 2 % 2];
     narrow_weights();
   }
   start_sums();
@@ -216,12 +263,13 @@ template <Dtype kDtype, int kDim>
 __global__ void __launch_bounds__(kThreads, 1) prompt_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  Tiles<kDim> keys(ptx::shared_address(memory), 0), values(ptx::shared_address(memory), 1);
-  if (warp < kStages && ptx::elect_sync()) {
-    keys.init_stage(warp, 1, kConsumerWarps), values.init_stage(warp, 1, kConsumerWarps);
+  constexpr int kTile = tile_tokens(kDim);
+  Shared<kDim> shared(ptx::shared_address(memory));
+  if (ptx::elect_sync()) {
+    shared.keys.init(warp), shared.values.init(warp), shared.queries.init(warp);
     ptx::fence_mbarrier_init();
   }
-  const Work work(p);
+  const Work work(p, kTile);
   __syncthreads();
   ptx::griddepcontrol_wait();
 
@@ -229,12 +277,13 @@ __global__ void __launch_bounds__(kThreads, 1) prompt_kernel(const __grid_consta
     ptx::setmaxnreg_dec<24>();
     if (warp > kConsumerWarps || !ptx::elect_sync()) return;
     const int cache = work.sequence * p.heads.kv_heads + work.head / (p.heads.heads / p.heads.kv_heads);
+    if constexpr (is_large(kDim)) shared.queries.load(p.queries, work.head * kDim, work.start, work.sequence);
 #pragma unroll 1
     for (int tile = work.last; tile >= work.first; --tile)
-      keys.load(p.keys, tile, cache), values.load(p.values, tile, cache);
+      shared.keys.load(p.keys, 0, tile * kTile, cache), shared.values.load(p.values, 0, tile * kTile, cache);
   } else {
     ptx::setmaxnreg_inc<240>();
-    consume<kDtype>(p, work, keys, values, warp);
+    consume<kDtype>(p, work, shared, warp);
   }
 }
 
@@ -245,16 +294,24 @@ void run_prompt_attention(const Heads& heads, const Prompt& prompt, void* stream
   const auto map = [&](const void* cache) {
     return tensor_map(cache,
                       {{heads.head_dim, 2, 64},
-                       {prompt.tokens, heads.head_dim * 2, kTile},
+                       {prompt.tokens, heads.head_dim * 2, tile_tokens(heads.head_dim)},
                        {heads.batch * heads.kv_heads, int64_t(heads.capacity) * heads.head_dim * 2, 1}},
                       CU_TENSOR_MAP_SWIZZLE_128B);
   };
-  const Params p{map(heads.keys), map(heads.values), heads, prompt};
+  Params p{{}, map(heads.keys), map(heads.values), heads, prompt, SoftCap(heads.softcap / prompt.scale)};
+  if (is_large(heads.head_dim)) {
+    const int64_t features = (heads.heads + 2 * heads.kv_heads) * heads.head_dim;
+    p.queries = tensor_map(heads.qkv,
+                           {{features, 2, 64},
+                            {prompt.tokens, features * 2, kQueries},
+                            {heads.batch, prompt.tokens * features * 2, 1}},
+                           CU_TENSOR_MAP_SWIZZLE_128B);
+  }
   select_head(heads, [&](auto dtype, auto dim) {
     launch<prompt_kernel<dtype(), dim()>>(
-        {.grid = dim3(heads.batch * heads.heads * ceil_div(prompt.tokens, kTile)),
+        {.grid = dim3(heads.batch * heads.heads * ceil_div(prompt.tokens, kQueries)),
          .threads = kThreads,
-         .smem_bytes = 2 * kStages * (Tiles<dim()>::kBytes + Ring::kBytesPerStage),
+         .smem_bytes = Shared<dim()>::kBytes,
          .overlap = true,
          .stream = stream},
         p);

@@ -112,6 +112,17 @@ TCGEN_WGMMA(208, "{%104, %105, %106, %107}, %108")
 TCGEN_WGMMA(224, "{%112, %113, %114, %115}, %116")
 TCGEN_WGMMA(240, "{%120, %121, %122, %123}, %124")
 TCGEN_WGMMA(256, "{%128, %129, %130, %131}, %132")
+
+// With `a` in shared memory too.
+#define TCGEN_ISSUE_SHARED(types)                                                                          \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." types " {" TCGEN_TEXT64 "}, %32, %33, 1, 1, 1, 0, 0;" \
+               : TCGEN_SUMS64 : "l"(a), "l"(b))
+template <Operand kOperand>
+__device__ __forceinline__ void wgmma(float (&d)[8][4], uint64_t a, uint64_t b) {
+  static_assert(kOperand != Operand::kE4m3);
+  if constexpr (kOperand == Operand::kBf16) TCGEN_ISSUE_SHARED("bf16.bf16");
+  else TCGEN_ISSUE_SHARED("f16.f16");
+}
 // clang-format on
 
 }  // namespace tcgen::ptx

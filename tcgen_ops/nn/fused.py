@@ -29,9 +29,13 @@ def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
     return whole
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def _join(layers: Sequence[Any]) -> fused.Packed | None:
     """Rows come in groups and carry their own tensor scale, so stacked tiles are the tiles of the stacked matrix."""
-    if any(type(layer) is not FP4Linear or layer._forward_hooks or layer._forward_pre_hooks for layer in layers):
+    if any(type(layer) is not FP4Linear or has_hooks(layer) for layer in layers):
         return None
     if len({(layer.format, layer.in_features, layer.activation_bits, layer.bias is None) for layer in layers}) > 1:
         return None
@@ -48,35 +52,37 @@ def _join(layers: Sequence[Any]) -> fused.Packed | None:
     )
 
 
+Hidden = tuple[Tensor, Tensor | None]
+"""The first operands of the next `add_rms_norm`: the residual alone, or what is still to be added and the residual."""
+
+
 class Projection:
-    """Gives the outputs of `layers` side by side, for inference; with an `activation`, the first gates the second.
+    """Gives the outputs of `layers` side by side, for inference; with an `activation`, the first half gates the second.
 
     FP4 layers of one kind move into one buffer and stay ordinary layers, each with a view of its part. Any others are
-    called in turn.
+    called in turn. The terms of `adapters` are added before the activation.
     """
 
-    def __init__(self, *layers: nn.Module, activation: str = "") -> None:
-        self._layers, self._activation = layers, activation
+    def __init__(self, *layers: nn.Module, activation: str = "", adapters: Sequence[fused.Adapter] = ()) -> None:
+        self._layers, self._activation, self._adapters = layers, activation, adapters
         self.joined = _join(layers)
+        self._alone = None if adapters else self.joined
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self.joined:
-            return (
-                fused.gated_linear(x, self.joined, self._activation)
-                if self._activation
-                else ops.linear(x, *self.joined)
-            )
-        outputs = [layer(x) for layer in self._layers]
+        if self._alone and self._activation:
+            return fused.gated_linear(x, self._alone, self._activation)
+        outputs = [ops.linear(x, *self.joined)] if self.joined else [layer(x) for layer in self._layers]
         whole = torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0].contiguous()
-        return fused.gate(whole, self._activation) if self._activation else whole
+        return fused.adapt(whole, x, self._adapters, self._activation)
 
     def after_norm(self, x: Tensor, residual: Tensor | None, norm: fused.Norm) -> Tensor:
-        if self.joined:
-            return fused.norm_linear(x, residual, norm, self.joined, self._activation)
+        if self._alone:
+            return fused.norm_linear(x, residual, norm, self._alone, self._activation)
         return self(fused.add_rms_norm(x, residual, norm))
 
-    def add_to(self, total: Tensor, x: Tensor) -> None:
-        if self.joined:
-            fused.add_linear(total, x, self.joined)
-        else:
-            total += self(x)
+    def add_to(self, total: Tensor, x: Tensor) -> Hidden:
+        """In the GEMM's epilogue if it can, and else in the next norm's kernel."""
+        if not self._alone:
+            return self(x), total
+        fused.add_linear(total, x, self._alone)
+        return total, None

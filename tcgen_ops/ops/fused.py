@@ -4,8 +4,8 @@ Each operator is first given in plain PyTorch, which defines its result and runs
 the device, so all can be captured in a graph.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,6 @@ from tcgen_ops.ops.grouped import grouped_linear
 from tcgen_ops.ops.layout import GROUP_ROWS
 from tcgen_ops.ops.library import native
 from tcgen_ops.ops.matmul import has_kernel_for, linear
-from tcgen_ops.ops.plans import card
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
@@ -24,8 +23,10 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
 # The kernels' limits, from csrc/fused/kernels.h.
-_MAX_NORMALIZED = 32768
-_HEAD_DIMS = (64, 128)
+_MAX_PLAIN_ROW, _MAX_GENERAL_ROW = 32768, 8192
+_MAX_ADAPTERS = 12
+# The adapters' kernels use no tensor cores, and are for up to this many rows times ranks.
+_FEW_PRODUCTS = 8192
 
 
 class Packed(NamedTuple):
@@ -42,21 +43,24 @@ class Packed(NamedTuple):
 class Norm(NamedTuple):
     weight: Tensor
     epsilon: float
+    plus_one: bool = False
+    """Gemma's: the factor is `1 + weight`, and only the product is rounded."""
+    inner_weight: Tensor | None = None
+    """Of a second norm, which the input goes through before it is added to a residual."""
+    inner_epsilon: float = 0.0
+
+    @property
+    def plain(self) -> bool:
+        return not self.plus_one and self.inner_weight is None
 
 
-class Heads(NamedTuple):
-    """One layer's cache `[batch, key heads, capacity, head_dim]`, and what queries and keys go through."""
+class Adapter(NamedTuple):
+    """A LoRA adapter, which adds `scale * x @ a.T @ b.T` to the outputs from `first` on."""
 
-    keys: Tensor
-    values: Tensor
-    cos: Tensor
-    """`[capacity, head_dim]`, as is `sin`."""
-    sin: Tensor
-    q_norm: Tensor | None = None
-    k_norm: Tensor | None = None
-    epsilon: float = 0.0
-    sinks: Tensor | None = None
-    """`[query heads]`: one more score in each softmax, which has no value."""
+    a: Tensor
+    b: Tensor
+    first: int
+    scale: float
 
 
 def fits(x: Tensor, multiple: int = 8) -> bool:
@@ -64,17 +68,19 @@ def fits(x: Tensor, multiple: int = 8) -> bool:
     return x.is_cuda and x.element_size() == 2 and x.shape[-1] % multiple == 0 and has_kernel_for(x)
 
 
-@cache
-def _is_hopper(device: torch.device) -> bool:
-    return card(device).sm == 90 and card(device).native
+def _has_norm_kernel(x: Tensor, norm: Norm) -> bool:
+    return fits(x) and x.shape[-1] <= (_MAX_PLAIN_ROW if norm.plain else _MAX_GENERAL_ROW)
 
 
 def add_rms_norm(x: Tensor, residual: Tensor | None, norm: Norm) -> Tensor:
     """RMSNorm of `x`; or of `residual`, after `x` is added to it in place."""
-    if fits(x) and x.shape[-1] <= _MAX_NORMALIZED:
+    if _has_norm_kernel(x, norm):
         return native.add_rms_norm.default(x, residual, *norm)
+    if norm.inner_weight is not None:
+        x = add_rms_norm(x, None, Norm(norm.inner_weight, norm.inner_epsilon, norm.plus_one))
     wide = (x if residual is None else residual.add_(x)).float()
-    return norm.weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.epsilon)).to(x.dtype)
+    wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + norm.epsilon)
+    return (wide * (1 + norm.weight.float())).to(x.dtype) if norm.plus_one else norm.weight * wide.to(x.dtype)
 
 
 def gate(x: Tensor, activation: str) -> Tensor:
@@ -103,7 +109,7 @@ def gated_linear(x: Tensor, layer: Packed, activation: str, offsets: Tensor | No
 
 def norm_linear(x: Tensor, residual: Tensor | None, norm: Norm, layer: Packed, activation: str = "") -> Tensor:
     """`linear` or `gated_linear` of `add_rms_norm`. If the GEMM wants 8-bit input, the norm's kernel rounds it."""
-    if fits(x) and x.shape[-1] <= _MAX_NORMALIZED and (not activation or _gates_in_epilogue(x, layer)):
+    if _has_norm_kernel(x, norm) and (not activation or _gates_in_epilogue(x, layer)):
         return native.norm_linear.default(x, *layer, residual, *norm, activation)
     x = add_rms_norm(x, residual, norm)
     return gated_linear(x, layer, activation) if activation else linear(x, *layer)
@@ -117,90 +123,30 @@ def add_linear(total: Tensor, x: Tensor, layer: Packed) -> None:
         total += linear(x, *layer)
 
 
-def _split_heads(qkv: Tensor, heads: Heads) -> tuple[Tensor, ...]:
-    _, kv_heads, _, head_dim = heads.keys.shape
-    by_head = qkv.unflatten(-1, (-1, head_dim)).transpose(1, 2)
-    return by_head.split([by_head.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+def _has_adapter_kernels(y: Tensor, x: Tensor, adapters: Sequence[Adapter]) -> bool:
+    rows, ranks = x.numel() // x.shape[-1], sum(len(each.a) for each in adapters)
+    if not (fits(y, 16) and fits(x) and len(adapters) <= _MAX_ADAPTERS and rows * ranks <= _FEW_PRODUCTS):
+        return False
+    matrices = [matrix for each in adapters for matrix in each[:2]]
+    return (
+        {matrix.dtype for matrix in matrices} in ({torch.float32}, {x.dtype})
+        and all(matrix.is_contiguous() and matrix.data_ptr() % 16 == 0 for matrix in matrices)
+        and all(len(each.a) % 4 == len(each.b) % 8 == each.first % 8 == 0 for each in adapters)
+    )
 
 
-def _rotate(x: Tensor, weight: Tensor | None, heads: Heads, positions: Tensor) -> Tensor:
-    if weight is not None:
-        x = add_rms_norm(x.contiguous(), None, Norm(weight, heads.epsilon))
-    first, second = x.chunk(2, dim=-1)
-    return x * heads.cos[positions] + torch.cat([-second, first], dim=-1) * heads.sin[positions]
-
-
-def _with_sinks(scores: Tensor, sinks: Tensor) -> Tensor:
-    return torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], dim=-1)
-
-
-def attend_prompt(qkv: Tensor, heads: Heads, scale: float, window: int = 0) -> Tensor:
-    """Causal attention over `[batch, tokens, queries + keys + values]`, which it overwrites. Fills the cache's start.
-
-    A query sees `window` tokens, its own included; with 0, all.
-    """
-    tokens, head_dim = qkv.shape[1], heads.keys.shape[-1]
-    has_kernel = fits(qkv) and head_dim in _HEAD_DIMS
-    if has_kernel and _is_hopper(qkv.device):
-        return native.attend_prompt.default(qkv, *heads, scale, window)
-    queries, new_keys, new_values = _split_heads(qkv, heads)
-    keys, values = heads.keys[:, :, :tokens], heads.values[:, :, :tokens]
-    if has_kernel:
-        native.rotate_prompt.default(qkv, *heads)
-    else:
-        positions = torch.arange(tokens, device=qkv.device)
-        queries = _rotate(queries, heads.q_norm, heads, positions)
-        keys.copy_(_rotate(new_keys, heads.k_norm, heads, positions))
-        values.copy_(new_values)
-
-    mask = None
-    if 0 < window < tokens or heads.sinks is not None:
-        mask = torch.ones(tokens, tokens, dtype=torch.bool, device=qkv.device).tril_().triu_(1 - (window or tokens))
-        if heads.sinks is not None:  # As one more token, of zeros, whose score the mask supplies.
-            keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
-            mask = _with_sinks(mask.to(qkv.dtype).log().expand(1, len(heads.sinks), -1, -1), heads.sinks.view(-1, 1, 1))
-    if has_kernel and mask is None and torch.cuda.get_device_capability(qkv.device) >= (8, 0):
-        # Left to choose, torch may take cuDNN, which stalls to make a plan for every new length.
-        flash = torch.ops.aten._scaled_dot_product_flash_attention.default
-        out = flash(queries, keys, values, is_causal=True, scale=scale)[0]
-    else:
-        keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], dim=1) for x in (keys, values))
-        out = F.scaled_dot_product_attention(queries, keys, values, mask, is_causal=mask is None, scale=scale)
-    return out.transpose(1, 2).flatten(2)
-
-
-def attend_step(
-    qkv: Tensor, heads: Heads, positions: Tensor, counters: Tensor, scale: float, window: int = 0
-) -> Tensor:
-    """`attend_prompt` for one more token of each sequence, which goes to its place of `positions` in the cache.
-
-    `counters` is int32 `[batch, query heads]`, zero before and after, through which the kernel's CTAs meet.
-    """
-    batch, kv_heads, capacity, head_dim = heads.keys.shape
-    if fits(qkv) and head_dim in _HEAD_DIMS:
-        return native.attend_step.default(qkv, *heads, positions, counters, scale, window)
-    queries, keys, values = _split_heads(qkv, heads)
-    at = positions.view(batch, 1, 1)
-    slots = at[..., None].expand_as(keys)
-    heads.keys.scatter_(2, slots, _rotate(keys, heads.k_norm, heads, at))
-    heads.values.scatter_(2, slots, values)
-    queries = _rotate(queries, heads.q_norm, heads, at).reshape(batch, kv_heads, -1, head_dim)
-    age = at - torch.arange(capacity, device=qkv.device)
-    unseen = (age < 0) | (age >= (window or capacity))
-    scores = (queries.float() @ heads.keys.float().mT * scale).masked_fill(unseen[:, :, None], -torch.inf)
-    if heads.sinks is not None:
-        scores = _with_sinks(scores, heads.sinks.view(kv_heads, -1, 1))
-    # Whatever the unused places hold, it must not reach the sum, even with a weight of zero.
-    out = scores.softmax(-1)[..., :capacity] @ heads.values.float().masked_fill(unseen[..., None], 0)
-    return out.to(qkv.dtype).view(batch, 1, -1)
+def adapt(y: Tensor, x: Tensor, adapters: Sequence[Adapter], activation: str = "") -> Tensor:
+    """The result `y` of some layers, which it may overwrite, plus their adapters' terms for `x`; then `gate`."""
+    if adapters and _has_adapter_kernels(y, x, adapters):
+        return native.adapt.default(y, x, *map(list, zip(*adapters, strict=True)), activation)
+    for a, b, first, scale in adapters:
+        x = x.to(a.dtype)
+        y[..., first : first + len(b)].add_(F.linear(F.linear(x, a), b), alpha=scale)
+    return gate(y, activation) if activation else y
 
 
 def _fake_linear(x: Tensor, n: int, activation: str) -> Tensor:
     return x.new_empty(*x.shape[:-1], n // 2 if activation else n)
-
-
-def _fake_attention(qkv: Tensor, keys: Tensor, *_: Any) -> Tensor:
-    return qkv.new_empty(*qkv.shape[:2], qkv.shape[2] - 2 * keys.shape[1] * keys.shape[3])
 
 
 _FAKES: dict[str, Callable[..., Any]] = {
@@ -209,9 +155,7 @@ _FAKES: dict[str, Callable[..., Any]] = {
     "norm_linear": lambda x, *rest: _fake_linear(x, rest[3], activation=rest[-1]),
     "gated_linear": lambda x, *rest: _fake_linear(x, rest[3], activation=rest[-2]),
     "add_linear": lambda *_: None,
-    "rotate_prompt": lambda *_: None,
-    "attend_prompt": _fake_attention,
-    "attend_step": _fake_attention,
+    "adapt": lambda y, *rest: _fake_linear(y, y.shape[-1], activation=rest[-1]),
 }
 for _name, _fake in _FAKES.items():
     torch.library.register_fake(f"tcgen_ops::{_name}", _fake)

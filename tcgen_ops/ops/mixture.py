@@ -47,8 +47,9 @@ class Experts(NamedTuple):
 def score_experts(x: Tensor, norm: fused.Norm, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """RMSNorm of `[tokens, width]`, and a router's logits for that."""
     experts, width = weight.shape
-    if fused.fits(x) and 0 < len(x) <= _FEW_TOKENS and experts <= _MAX_ROUTED_EXPERTS and width <= _MAX_SCORED_ROW:
-        return native.score_experts.default(x, *norm, weight, bias)
+    few = 0 < len(x) <= _FEW_TOKENS and experts <= _MAX_ROUTED_EXPERTS and width <= _MAX_SCORED_ROW
+    if few and norm.plain and fused.fits(x):
+        return native.score_experts.default(x, norm.weight, norm.epsilon, weight, bias)
     x = fused.add_rms_norm(x, None, norm)
     return x, F.linear(x, weight, bias)
 

@@ -25,6 +25,19 @@ from tests.tiny import all_tensors, assert_same_tensors, distance, stored_bytes,
 
 LLAMA3 = dict(factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=16)
 SLIDING = dict(use_sliding_window=True, sliding_window=6)
+GEMMA = dict(sliding_window=6, query_pre_attn_scalar=40, attn_logit_softcapping=0.8, final_logit_softcapping=1.5)
+GEMMA3 = GEMMA | dict(
+    head_dim=256,
+    layer_types=["sliding_attention", "full_attention"],
+    rope_parameters=dict(
+        sliding_attention=dict(rope_type="default", rope_theta=30.0),
+        full_attention=dict(rope_type="linear", rope_theta=1000.0, factor=8.0),
+    ),
+)
+LONGROPE = dict(
+    hidden_size=256,
+    **rope("longrope", short_factor=[1.5] * 24, long_factor=[4.0] * 24, partial_rotary_factor=0.75),
+)
 
 
 MODELS = {
@@ -34,6 +47,23 @@ MODELS = {
     "llama3 rotation": ("llama", rope("llama3", **LLAMA3) | dict(hidden_act="gelu_pytorch_tanh")),
     "yarn rotation": ("llama", rope("yarn", factor=4.0, original_max_position_embeddings=512)),
     "dynamic rotation": ("llama", rope("dynamic", factor=2.0)),
+    "gemma": ("gemma", dict(head_dim=256, num_key_value_heads=1)),
+    "gemma2": ("gemma2", GEMMA | dict(head_dim=256, attn_implementation="eager")),
+    "gemma2 as transformers sets it up": ("gemma2", GEMMA),
+    "gemma2 with a ReLU and no caps": (
+        "gemma2",
+        dict(hidden_activation="relu", attn_logit_softcapping=None, final_logit_softcapping=None),
+    ),
+    "gemma3": ("gemma3", GEMMA3),
+    "phi3": ("phi3", dict(head_dim=96, sliding_window=6)),
+    "phi3 with long and partial rotation": (
+        "phi3",
+        LONGROPE | dict(original_max_position_embeddings=32, max_position_embeddings=64),
+    ),
+    "phi3 past its original length": (
+        "phi3",
+        LONGROPE | dict(original_max_position_embeddings=4, max_position_embeddings=16),
+    ),
     "mistral": ("mistral", dict(sliding_window=6)),
     "mixtral": ("mixtral", dict(num_local_experts=2)),
     "gpt_oss": ("gpt_oss", dict(sliding_window=6, swiglu_limit=0.5)),
@@ -43,7 +73,7 @@ MODELS = {
 }
 PATHS = {
     "fused": dict(architecture="qwen2", **MODELS["qwen2"][1]),
-    "graph": dict(architecture="gemma2", sliding_window=6),
+    "graph": dict(architecture="starcoder2", sliding_window=6),
 }
 
 
@@ -71,11 +101,37 @@ def test_logits_agree_at_every_step(device, name):
     assert_logits_agree(model, prompt(model, [5]))
 
 
+def test_a_gemma_that_can_also_see_takes_text_on_fused_blocks(device):
+    text = tiny_model("gemma3", **WIDE | GEMMA3).config
+    vision = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=32)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=99
+    )
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model.to(device, torch.float32 if device == "cpu" else torch.float16).generation_config.eos_token_id = None
+    tcgen_ops.optimize(tcgen_ops.quantize_model(model, activation_bits=16))
+    assert_logits_agree(model, prompt(model))
+
+
+def test_changed_settings_reach_fused_blocks(device):
+    model = packed(device, "gemma2", **GEMMA, attn_implementation="eager")
+    layer = model.model.layers[0]
+    for thing, name, value in [
+        (model.config, "final_logit_softcapping", 0.5),
+        (model.config, "sliding_window", 3),
+        (layer.self_attn, "attn_logit_softcapping", 9.0),
+        (layer.post_feedforward_layernorm, "eps", 3.0),
+    ]:
+        before = model.generate(**prompt(model), max_new_tokens=1, return_dict_in_generate=True, output_logits=True)
+        setattr(thing, name, value)
+        assert distance(assert_logits_agree(model, prompt(model), 3)[0].logits[0], before.logits[0]) > 0.02
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_other_dtypes(dtype):
-    model = packed("cuda", "qwen3", dtype)
-    assert_logits_agree(model, prompt(model))
+    for model in packed("cuda", "qwen3", dtype), packed("cuda", "gemma3", dtype, **GEMMA3):
+        assert_logits_agree(model, prompt(model))
 
 
 @pytest.mark.parametrize(
@@ -209,7 +265,8 @@ def test_hooks_are_honoured(device):
 
 
 @pytest.mark.parametrize(
-    "architecture, dora, on", [("llama", False, "fused"), ("llama", True, "graph"), ("phi3", False, "graph")]
+    "architecture, dora, on",
+    [("llama", False, "fused"), ("llama", True, "graph"), ("phi3", False, "fused"), ("starcoder2", False, "graph")],
 )
 def test_adapters_are_honoured_as_they_are_switched(device, architecture, dora, on):
     peft = pytest.importorskip("peft")
@@ -230,10 +287,41 @@ def test_adapters_are_honoured_as_they_are_switched(device, architecture, dora, 
     seen.append(last_logits())
     model.get_base_model().model.layers[0].self_attn.o_proj.set_scale("other", 3)
     seen.append(last_logits())
+    model.base_model.set_adapter(["default", "other"])
+    seen.append(last_logits())
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.neg_()
+    seen.append(last_logits())
     assert all(distance(first, second) > 0.02 for first, second in itertools.combinations(seen, 2))
 
 
-@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "phi3"])
+@pytest.mark.parametrize(
+    "architecture, settings, fp32",
+    [
+        ("qwen2", dict(target_modules=["q_proj", "v_proj", "up_proj"], rank_pattern={"v_proj": 20}), False),
+        ("llama", dict(target_modules=["k_proj", "down_proj", "lm_head"], r=3, use_rslora=True), True),
+        ("llama", dict(target_modules=["gate_proj", "o_proj"], lora_bias=True), True),
+        ("gemma3", dict(target_modules="all-linear"), True),
+        ("qwen3_moe", dict(target_modules=["q_proj", "o_proj"]), True),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_adapters_of_any_kind_leave_the_layers_joined(device, architecture, settings, fp32):
+    peft = pytest.importorskip("peft")
+    model = tcgen_ops.quantize_model(
+        tiny_model(architecture, packed(device).dtype, **WIDE).to(device), activation_bits=16
+    )
+    model.generation_config.eos_token_id = None
+    config = peft.LoraConfig(init_lora_weights=False, **settings)
+    model = tcgen_ops.optimize(peft.get_peft_model(model, config, autocast_adapter_dtype=fp32).eval())
+    assert_logits_agree(model, prompt(model), 4)
+    attention = model.get_base_model().model.layers[0].self_attn
+    q, k = (getattr(layer, "base_layer", layer).tiles for layer in (attention.q_proj, attention.k_proj))
+    assert k.data_ptr() == q.data_ptr() + q.nbytes
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_moe", "gemma2", "starcoder2"])
 def test_a_step_keeps_its_inputs_at_16_bits_under_any_floor(device, architecture, monkeypatch):
     class Floors(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -302,7 +390,7 @@ def test_a_deleted_model_is_freed_at_once(device, on):
     model = packed(device, **PATHS[on])
     model.generate(**prompt(model), max_new_tokens=3)
     gc.collect()
-    tiles = weakref.ref(model.model.layers[0].mlp.up_proj.tiles)
+    tiles = weakref.ref(model.model.layers[0].self_attn.k_proj.tiles)
     del model
     assert tiles() is None
 

@@ -14,9 +14,9 @@ from tests.replay import graphs_on_the_cpu
 
 MODELS = {
     "gpt2": ("gpt2", dict(max_position_embeddings=64)),
-    "phi3": ("phi3", dict(sliding_window=6)),
-    "gemma2 with eager attention": ("gemma2", dict(sliding_window=6, attn_implementation="eager")),
-    "gemma3": ("gemma3", dict(sliding_window=6, layer_types=["sliding_attention", "full_attention"])),
+    "starcoder2": ("starcoder2", dict(sliding_window=6)),
+    "vaultgemma with eager attention": ("vaultgemma", dict(sliding_window=6, attn_implementation="eager")),
+    "exaone4": ("exaone4", dict(sliding_window=6, layer_types=["sliding_attention", "full_attention"])),
     "lfm2": ("lfm2", dict(layer_types=["conv", "full_attention"])),
     "olmoe": ("olmoe", dict(head_dim=32)),
 }
@@ -50,7 +50,7 @@ def test_any_mask_and_positions(device, given):
 
 
 def test_a_changed_setting_reaches_the_next_call(device):
-    model = packed(device, "gemma2")
+    model = packed(device, "vaultgemma")
     with torch.inference_mode():
         assert_logits_agree(model, prompt(model), 4, "graph")
     model.config.final_logit_softcapping = 0.5
@@ -60,14 +60,14 @@ def test_a_changed_setting_reaches_the_next_call(device):
 
 
 def test_a_call_leaves_nothing_to_the_next(device):
-    model = packed(device, "gemma2", sliding_window=6, tie_word_embeddings=False)
+    model = packed(device, "starcoder2", sliding_window=6, tie_word_embeddings=False)
     with torch.no_grad():
         model.get_input_embeddings().weight[99] = torch.nan
     model.generate(torch.full((1, 20), 99, device=device), max_new_tokens=4)
     assert_logits_agree(model, prompt(model, [2]), 3, "graph")
 
 
-@pytest.mark.parametrize("architecture", ["phi3", "gemma3"])
+@pytest.mark.parametrize("architecture", ["starcoder2", "exaone4"])
 def test_a_step_neither_copies_shared_heads_nor_calls_torchs_attention(device, architecture, monkeypatch):
     class Seen(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):

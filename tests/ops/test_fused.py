@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_map_only
 
 from tcgen_ops import FP4Linear, ops
 from tcgen_ops.nn.fused import Projection
-from tcgen_ops.ops import fused, graphs
+from tcgen_ops.ops import attention, fused, graphs
 from tcgen_ops.ops.library import native
 from tests.ops.test_gemm import variety
 
@@ -33,12 +33,29 @@ def random_norm(width, dtype):
     return fused.Norm((1 + 0.3 * torch.randn(width)).to(dtype), 1e-2)
 
 
-def random_heads(batch, kv_heads, capacity, head_dim, dtype, normalized, sinks=0):
-    angles = (torch.rand(capacity, head_dim // 2) * 7).repeat(1, 2)
+def random_gemma_norms(width, dtype):
+    """One for an input alone, and one for an input and a residual."""
+    weights = (0.3 * torch.randn(2, width)).to(dtype)
+    return fused.Norm(weights[0], 1e-2, True), fused.Norm(weights[0], 1e-2, True, weights[1], 0.3)
+
+
+def random_heads(batch, kv_heads, capacity, head_dim, dtype, normalized=False, sinks=0, rotated=None, **more):
+    angles = (torch.rand(capacity, (rotated or head_dim) // 2) * 7).repeat(1, 2)
     caches = [torch.randn(batch, kv_heads, capacity, head_dim).to(dtype) for _ in range(2)]
-    norms = (random_norm(head_dim, dtype).weight, *random_norm(head_dim, dtype)) if normalized else ()
+    weights = [random_norm(head_dim, dtype).weight - more.get("plus_one", 0) * 1 for _ in range(2)]
+    norms = (*weights, 1e-2) if normalized else ()
     sinks = (4 * torch.randn(sinks)).to(dtype) if sinks else None
-    return fused.Heads(*caches, angles.cos().to(dtype), angles.sin().to(dtype), *norms, sinks=sinks)
+    return attention.Heads(*caches, angles.cos().to(dtype), angles.sin().to(dtype), *norms, sinks=sinks, **more)
+
+
+def random_adapters(k, dtype, *places):
+    """Each place is a first output, a number of outputs and a rank."""
+    return [
+        fused.Adapter(
+            (torch.randn(r, k) * k**-0.5).to(dtype), (torch.randn(n, r) * r**-0.5).to(dtype), first, 0.3 + i / 7
+        )
+        for i, (first, n, r) in enumerate(places)
+    ]
 
 
 def random_layer(n, k, dtype, activation_bits):
@@ -49,13 +66,41 @@ def random_layer(n, k, dtype, activation_bits):
 
 
 @dtypes
-@pytest.mark.parametrize("rows, width", [(1, 8), (3, 72), (1, 4096), (200, 5120), (2, 16392), (2, 32768)])
+@pytest.mark.parametrize("rows, width", [(1, 8), (3, 72), (1, 4096), (200, 5120), (2, 8192), (2, 16392), (2, 32768)])
 def test_norm(dtype, rows, width):
     x, residual = torch.randn(2, rows, width).to(dtype) * torch.logspace(-1, 2, rows).to(dtype)[:, None]
     for arguments in (x, None, random_norm(width, dtype)), (x, residual, random_norm(width, dtype)):
         given = on_gpu(arguments)
         assert_rounds_alike(fused.add_rms_norm(*given), fused.add_rms_norm(*arguments))
     assert given[1].cpu().equal(residual)
+    for arguments in zip((x, x), (None, residual), random_gemma_norms(width, dtype), strict=True):
+        given = on_gpu(arguments)
+        actual, expected = fused.add_rms_norm(*given), fused.add_rms_norm(*arguments)
+        assert_rounds_alike(actual, expected)
+        assert (actual.cpu() != expected).sum() <= 2 + expected.numel() // 50  # as it would not with a second rounding
+    assert_rounds_alike(given[1], residual)
+
+
+@dtypes
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize(
+    "rows, n, k, activation, places",
+    [
+        (1, 6144, 4096, "", [(0, 4096, 16), (4096, 1024, 16), (5120, 1024, 16)]),
+        (7, 400, 72, "gelu_tanh", [(0, 200, 4), (200, 200, 36), (8, 384, 8)]),
+        (130, 48, 9000, "silu", [(24, 24, 12)]),
+        (3, 208, 8, "", [(8 * i, 104, 4) for i in range(12)]),
+    ],
+)
+def test_adapters(dtype, wide, rows, n, k, activation, places):
+    y, x = torch.randn(rows, n).to(dtype), torch.randn(rows, k).to(dtype)
+    adapters = random_adapters(k, torch.float32 if wide else dtype, *places)
+    given, exact = on_gpu((y, x, adapters)), tree_map_only(torch.Tensor, torch.Tensor.double, (y, x, adapters))
+    assert fused._has_adapter_kernels(*given)
+    expected = fused.adapt(*exact).to(dtype)
+    assert_rounds_alike(fused.adapt(*given), expected, ulps=1)
+    if activation:
+        assert fused.adapt(*given, activation).equal(fused.gate(fused.adapt(*given), activation))
 
 
 @dtypes
@@ -73,12 +118,13 @@ def test_gate(dtype, activation):
 def test_a_prologue_changes_no_bit_by_sharing_the_rounding_kernel(dtype, rows, n, k):
     packed = Projection(random_layer(n, k, dtype, 8)).joined
     x, residual = torch.randn(2, rows, k, device="cuda", dtype=dtype)
-    norm, twin = on_gpu(random_norm(k, dtype)), residual.clone()
+    sandwich, norm, twin = on_gpu((random_gemma_norms(k, dtype)[1], random_norm(k, dtype), residual.clone()))
     with torch.no_grad():
-        assert fused.norm_linear(x, residual, norm, packed).equal(
-            ops.linear(fused.add_rms_norm(x, twin, norm), *packed)
-        )
-        assert residual.equal(twin)
+        for each in sandwich, norm:
+            assert fused.norm_linear(x, residual, each, packed).equal(
+                ops.linear(fused.add_rms_norm(x, twin, each), *packed)
+            )
+            assert residual.equal(twin)
         for activation in fused.ACTIVATIONS:
             assert fused.norm_linear(x, None, norm, packed, activation).equal(
                 fused.gated_linear(fused.add_rms_norm(x, None, norm), packed, activation)
@@ -110,61 +156,26 @@ def test_every_gemm_adds_its_rounded_result_to_a_residual(dtype, m, n, k):
         assert actual.equal(expected), plan.name
 
 
-@dtypes
-@pytest.mark.parametrize(
-    "heads, kv_heads, head_dim, normalized, window, sinks",
-    [
-        (32, 8, 128, False, 0, False),
-        (9, 3, 64, True, 0, True),
-        (2, 2, 64, False, 5, False),
-        (44, 4, 128, True, 600, True),
-    ],
-)
-class TestAttention:
-    @pytest.mark.parametrize("tokens", [1, 37, 129, 900])
-    @pytest.mark.parametrize("own_kernel", [False, True])
-    def test_prompt(self, dtype, heads, kv_heads, head_dim, normalized, window, sinks, tokens, own_kernel, monkeypatch):
-        if not own_kernel:
-            monkeypatch.setattr(fused, "_is_hopper", lambda device: False)
-        batch = 1 if tokens > 200 else 2
-        cache = random_heads(batch, kv_heads, tokens + 13, head_dim, dtype, normalized, heads * sinks)
-        cache.keys[:] = cache.values[:] = torch.nan
-        arguments = torch.randn(batch, tokens, (heads + 2 * kv_heads) * head_dim).to(dtype), cache, 0.1, window
-        given = on_gpu(arguments)
-        assert_rounds_alike(fused.attend_prompt(*given), fused.attend_prompt(*arguments), ulps=4)
-        assert_rounds_alike(given[1].keys.nan_to_num(7), cache.keys.nan_to_num(7))
-        assert given[1].values.cpu().nan_to_num(7).equal(cache.values.nan_to_num(7))
-
-    @pytest.mark.parametrize("places", [[0, 1, 15, 16, 17, 127, 128, 129, 300], [512, 513, 0], [2500], [1100, 40]])
-    def test_step(self, dtype, heads, kv_heads, head_dim, normalized, window, sinks, places):
-        batch = len(places)
-        cache = random_heads(batch, kv_heads, max(places) + 1, head_dim, dtype, normalized, heads * sinks)
-        for row, place in enumerate(places):
-            cache.keys[row, :, place:] = cache.values[row, :, place:] = torch.nan
-        qkv = torch.randn(batch, 1, (heads + 2 * kv_heads) * head_dim).to(dtype)
-        arguments = qkv, cache, torch.tensor(places), torch.zeros(batch, heads, dtype=torch.int32), 0.15, window
-        given = on_gpu(arguments)
-        actual = fused.attend_step(*given)
-        assert_rounds_alike(actual, fused.attend_step(*arguments), ulps=4)
-        assert_rounds_alike(given[1].keys.nan_to_num(7), cache.keys.nan_to_num(7))
-        assert given[1].values.cpu().nan_to_num(7).equal(cache.values.nan_to_num(7))
-        assert all(fused.attend_step(*given).equal(actual) for _ in range(20))
-        assert not given[3].any()
-
-
 @pytest.mark.parametrize("batch, past", [(1, 100), (1, 3000), (16, 300), (40, 20), (150, 20)])
-@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("bits, head_dim, rank", [(16, 128, 0), (8, 128, 0), (8, 256, 8)])
 @torch.no_grad()
-def test_kernels_that_start_early_in_a_graph_give_the_same_bits(batch, past, bits):
+def test_kernels_that_start_early_in_a_graph_give_the_same_bits(batch, past, bits, head_dim, rank):
+    """With a rank, the layers have adapters and the norms are Gemma's."""
     dtype, width = torch.bfloat16, 2048
     shapes = (3072, width), (width, width), (8192, width), (width, 4096)
     qkv, out, up, down = (
-        Projection(random_layer(n, k, dtype, bits), activation="silu" * (n == 8192)) for n, k in shapes
+        Projection(
+            random_layer(n, k, dtype, bits),
+            activation="silu" * (n == 8192),
+            adapters=on_gpu(random_adapters(k, torch.float32, *[(0, n, rank)] * bool(rank))),
+        )
+        for n, k in shapes
     )
-    cache, norm = on_gpu((random_heads(batch, 4, past + 8, 128, dtype, True), random_norm(width, dtype)))
+    cache = on_gpu(random_heads(batch, 512 // head_dim, past + 8, head_dim, dtype, True))
+    first, norm = on_gpu(random_gemma_norms(width, dtype) if rank else [random_norm(width, dtype)] * 2)
     x, result = torch.zeros(2, batch, 1, width, dtype=dtype, device="cuda")
     positions = torch.zeros(batch, dtype=torch.long, device="cuda")
-    counters = torch.zeros(batch, 16, dtype=torch.int32, device="cuda")
+    counters = torch.zeros(batch, width // head_dim, dtype=torch.int32, device="cuda")
     steps = [positions.clone() for _ in range(6)]
 
     def run():
@@ -172,9 +183,10 @@ def test_kernels_that_start_early_in_a_graph_give_the_same_bits(batch, past, bit
         for index, step in enumerate(steps):
             torch.add(positions, index, out=step)
         # One cache for all, so each block reads what the one before has just written.
+        hidden = result, None, first
         for step in steps:
-            out.add_to(result, fused.attend_step(qkv.after_norm(result, None, norm), cache, step, counters, 0.1))
-            down.add_to(result, up.after_norm(result, None, norm))
+            attended = attention.attend_step(qkv.after_norm(*hidden), cache, step, counters, 0.1)
+            hidden = *down.add_to(result, up.after_norm(*out.add_to(result, attended), norm)), norm
 
     run()
     graph = graphs.capture(run)
@@ -189,8 +201,8 @@ def test_kernels_that_start_early_in_a_graph_give_the_same_bits(batch, past, bit
 
 
 @dtypes
-def test_random_sizes(dtype, monkeypatch):
-    draw, attention = random.Random(str(dtype)), TestAttention()
+def test_random_sizes(dtype):
+    draw = random.Random(str(dtype))
 
     def size(bits):
         return round(2 ** draw.uniform(0, bits))
@@ -198,11 +210,8 @@ def test_random_sizes(dtype, monkeypatch):
     for _ in range(8):
         test_norm(dtype, size(7), 8 * size(10))
         test_a_prologue_changes_no_bit_by_sharing_the_rounding_kernel(dtype, size(10), 64 * size(6), 16 * size(8))
-        kv_heads = size(2)
-        heads = kv_heads * size(3), kv_heads, draw.choice([64, 128]), draw.random() < 0.5, draw.choice([0, size(9)])
-        sinks = draw.random() < 0.5
-        attention.test_prompt(dtype, *heads, sinks, size(9), True, monkeypatch)
-        attention.test_step(dtype, *heads, sinks, [size(11) - 1 for _ in range(size(3))])
+        n, first = 16 * size(8), 8 * draw.randrange(2)
+        test_adapters(dtype, draw.random() < 0.5, size(6), n, 8 * size(10), "gelu", [(first, n - 8, 4 * size(4))])
 
 
 def test_schemas_and_fakes():
@@ -214,12 +223,13 @@ def test_schemas_and_fakes():
     for operator, *arguments in [
         (native.add_rms_norm, x, residual, *norm),
         (native.gate, x, "silu"),
+        (native.adapt, x, residual, [x.new_ones(4, 256)], [x.new_ones(8, 4)], [8], [0.5], "silu"),
         (native.norm_linear, x, *wide, residual, *norm, "silu"),
         (native.gated_linear, x, *wide, None, "gelu", ""),
         (native.add_linear, x, *wide, x.new_zeros(3, 64), ""),
         (native.rotate_prompt, x, *cache),
         (native.attend_step, x, *cache, places, counters, 0.1, 0),
-        *[(native.attend_prompt, x, *cache, 0.1, 0)] * fused._is_hopper(x.device),
+        *[(native.attend_prompt, x, *cache, 0.1, 0)] * attention._is_hopper(x.device),
     ]:
         torch.library.opcheck(operator.default, tuple(arguments), test_utils=("test_schema", "test_faketensor"))
 
@@ -231,5 +241,7 @@ def test_operands_that_do_not_fit_are_refused():
         fused.add_rms_norm(x, None, fused.Norm(x[0, 0, :8], 1e-5))
     with pytest.raises(RuntimeError, match="the activation must be"):
         fused.gate(x, "relu")
+    with pytest.raises(RuntimeError, match="whole eights among the layers'"):
+        fused.adapt(x, x, on_gpu(random_adapters(256, x.dtype, (248, 16, 4))))
     with pytest.raises(RuntimeError, match="a cache of 4 tokens cannot take 5"):
-        fused.attend_prompt(x.repeat(1, 5, 1), cache, 1.0)
+        attention.attend_prompt(x.repeat(1, 5, 1), cache, 1.0)

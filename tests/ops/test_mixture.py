@@ -111,7 +111,7 @@ def test_schemas_fakes_and_refusals():
     norm, logits = on_gpu((random_norm(64, x.dtype), tied_logits(3, 3, x.dtype)))
     experts = random_experts(3, 2, 64, 32, x.dtype)
     for operator, *arguments in [
-        (native.score_experts, x, *norm, weight, None),
+        (native.score_experts, x, *norm[:2], weight, None),
         (native.choose_experts, x, logits, 2, True),
         (native.add_experts, x.clone(), x, logits, 2, True, *experts.up[:3], *experts.down[:3], 32, *experts.gate),
     ]:

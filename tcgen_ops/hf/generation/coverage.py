@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationMixin
 
-from tcgen_ops.hf.generation.decoder import FAMILIES
+from tcgen_ops.hf.generation.decoder import FAMILIES, body_of
 from tcgen_ops.hf.generation.fingerprint import LOOP_METHODS
+from tcgen_ops.hf.generation.lora import is_plain_lora
 from tcgen_ops.nn import FP4Experts, FP4GroupedLinear, FP4Linear, FP8Linear
 from tcgen_ops.nn.transforms import Transform
 from tcgen_ops.ops.matmul import has_kernel_for
@@ -21,7 +22,7 @@ DEVICE_TYPES = {"cuda"}
 CACHE_NAMES = ("cache", "past_key_values")
 
 _LINEAR = (nn.Linear, FP4Linear, FP8Linear)
-_FUSED = (*_LINEAR, nn.Embedding, nn.ModuleList, FP4Experts, FP4GroupedLinear, Transform)
+_FUSED = (*_LINEAR, nn.Embedding, nn.Dropout, nn.ModuleList, FP4Experts, FP4GroupedLinear, Transform)
 _ACTIVATION_MODULES = ("transformers.activations", "torch.nn.modules.activation")
 # Other modules may count their calls or keep state in Python, which a graph would leave out.
 _TRUSTED_MODULES = ("transformers.", "torch.nn.modules.", "tcgen_ops.", "peft.tuners.lora.", "peft.utils.other")
@@ -109,49 +110,54 @@ def call_obstacle(
     return None
 
 
-def _is_plain_lora(name: str, module: Any) -> bool:
-    """Fused blocks call such a projection as a module."""
-    kind = type(module)
-    is_lora = (kind.__module__, kind.__name__) == ("peft.tuners.lora.layer", "Linear")
-    return is_lora and name.endswith(("_proj", "lm_head")) and not getattr(module, "lora_variant", None)
-
-
-def _outside_adapters(module: nn.Module, name: str = "") -> Iterator[tuple[str, Any]]:
-    if _is_plain_lora(name, module):
+def _outside_adapters(module: nn.Module, name: str) -> Iterator[tuple[str, Any]]:
+    if is_plain_lora(module) and name.endswith(("_proj", "lm_head")):
         module = module.get_submodule("base_layer")
     yield name, module
     for child_name, child in module.named_children():
-        yield from _outside_adapters(child, f"{name}.{child_name}".lstrip("."))
+        yield from _outside_adapters(child, f"{name}.{child_name}")
 
 
 def fused_model_obstacle(model: Any) -> str | None:
     if type(model).__name__ not in FAMILIES:
         return f"there are no fused blocks for {type(model).__name__}"
-    family, dtypes = type(model).__module__, set()
-    for name, module in _outside_adapters(model):
+    family, body, dtypes = type(model).__module__, body_of(model), set()
+    place = "model" if body is model.model else "model.language_model"
+    for name, module in (*_outside_adapters(body, place), *_outside_adapters(model.lm_head, "lm_head")):
         kind = type(module)
         if kind not in _FUSED and kind.__module__ not in (family, *_ACTIVATION_MODULES):
             return f"{name} is a {kind.__module__}.{kind.__name__}"
         if hasattr(module, "experts") and type(module.experts) is not FP4Experts:
             return f"{name}.experts are not FP4 experts"
-        if kind is FP4Experts and not has_kernel_for(model.model.norm.weight):
+        if kind is FP4Experts and not has_kernel_for(body.norm.weight):
             return f"{name} have no kernel for {model.dtype}"
         dtypes |= {parameter.dtype for parameter in module.parameters(recurse=False)}
     if len(dtypes) > 1:
         return "the model's parameters have several dtypes"
-    if model.config._attn_implementation not in _ATTENTION:
+    if body.config._attn_implementation not in _ATTENTION or getattr(body.config, "use_bidirectional_attention", None):
         return "the model has an attention of its own"
+    if (getattr(model.config, "image_token_id", None) or 0) >= body.config.vocab_size:
+        return "the model embeds its image token as another"
     return None
 
 
-def fused_call_obstacle(model: Any, max_length: int) -> str | None:
-    """Besides what `left_padding` finds. Some rotary embeddings change their frequencies with the length."""
-    rotary, constant = model.model.rotary_emb, max_length
-    if "dynamic" in rotary.rope_type:
-        constant = rotary.original_max_seq_len - 1
-    if rotary.rope_type == "longrope":
-        constant = rotary.config.rope_parameters["original_max_position_embeddings"]
-    return "the text may grow to where the rotary embedding changes" if max_length > constant else None
+def _restart_obstacle(config: Any, ids: Tensor, max_length: int) -> str | None:
+    """Phi-3 runs the whole text again at that length."""
+    restarts = ids.shape[1] <= (getattr(config, "original_max_position_embeddings", None) or 0) < max_length - 1
+    return "the text may grow to where the model starts its cache again" if restarts else None
+
+
+def fused_call_obstacle(model: Any, ids: Tensor, padding: Tensor, max_length: int) -> str | None:
+    """Some rotary embeddings change their frequencies with the length."""
+    rotary = body_of(model).rotary_emb
+    parameters = rotary.config.rope_parameters
+    for own in map(parameters.get, rotary.rope_type) if isinstance(rotary.rope_type, dict) else [parameters]:
+        changes = "dynamic" in own["rope_type"] and max_length >= rotary.original_max_seq_len
+        if own["rope_type"] == "longrope" and max_length > (original := own["original_max_position_embeddings"]):
+            changes = ids.shape[1] - int(padding.min()) <= original
+        if changes:
+            return "the text may grow to where the rotary embedding changes"
+    return _restart_obstacle(model.config, ids, max_length) if type(model).__name__ == "Phi3ForCausalLM" else None
 
 
 def left_padding(ids: Tensor, arguments: dict[str, Any]) -> Tensor | None:
@@ -177,9 +183,8 @@ def graph_obstacle(model: Any, ids: Tensor, max_length: int, arguments: dict[str
         return f"a graph takes eager or sdpa attention, not {config._attn_implementation}"
     if (mask := arguments.get("attention_mask")) is not None and mask.shape != ids.shape:
         return "the mask is not one number a token"
-    # Phi-3 runs the whole text again at that length.
-    if ids.shape[1] <= (getattr(config, "original_max_position_embeddings", None) or 0) < max_length - 1:
-        return "the text may grow to where the model starts its cache again"
+    if reason := _restart_obstacle(config, ids, max_length):
+        return reason
     # The loop runs a step ahead of the end, and a position past a learned table would crash the card.
     table = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
     if table and max_length - 1 > table:

@@ -8,7 +8,12 @@ from transformers import PreTrainedConfig
 
 LOOP_METHODS = ("forward", "prepare_inputs_for_generation", "_prefill", "_update_model_kwargs_for_generation")
 _SETTINGS = (
-    "training", "activation_bits", "variance_epsilon", "scaling", "sliding_window", "top_k", "norm_topk_prob", "p",
+    "training", "activation_bits", "variance_epsilon", "eps", "scaling", "sliding_window", "attn_logit_softcapping",
+    "top_k", "norm_topk_prob", "p",
+)  # fmt: skip
+_CONFIG_SETTINGS = (
+    "sliding_window", "num_hidden_layers", "_attn_implementation", "final_logit_softcapping",
+    "use_bidirectional_attention",
 )  # fmt: skip
 _BOOKKEEPING = {*vars(nn.Module()), "generation_config"}
 
@@ -32,9 +37,9 @@ def _attributes(thing: Any) -> Iterator[object]:
 
 def of_structure(model: Any) -> list[object]:
     """The modules, hooks and tensors, and the settings that fused blocks read."""
-    config = model.config
+    config = model.config.get_text_config()
     marks: list[object] = [name in vars(model) for name in LOOP_METHODS]
-    marks += [getattr(config, name, None) for name in ("sliding_window", "num_hidden_layers", "_attn_implementation")]
+    marks += [getattr(config, name, None) for name in _CONFIG_SETTINGS]
     modules = [model]
     for module in modules:
         state = vars(module)

@@ -1,5 +1,6 @@
 """A decoder's static cache, and the graph of one step over it."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from tcgen_ops.hf.generation.decoder import Decoder
 from tcgen_ops.hf.generation.stepping import UnroundedInputs, lasting, room_for
-from tcgen_ops.ops import fused, graphs
+from tcgen_ops.ops import attention, graphs
 
 
 class FusedSession:
@@ -16,7 +17,8 @@ class FusedSession:
     @lasting
     def __init__(self, decoder: Decoder, batch: int) -> None:
         self._decoder, self.batch, self._capacity = decoder, batch, 0
-        self._caches: list[fused.Heads] = []
+        self._caches: list[attention.Heads] = []
+        self._tables: dict[str | None, Tensor] = {}
         self._tokens = torch.zeros(batch, 1, dtype=torch.long, device=decoder.device)
         self._positions = torch.zeros(batch, dtype=torch.long, device=decoder.device)
         self._counters = torch.zeros(batch, decoder.heads, dtype=torch.int32, device=decoder.device)
@@ -39,7 +41,7 @@ class FusedSession:
 
         def attend(index: int, qkv: Tensor) -> Tensor:
             block = self._decoder.blocks[index]
-            return fused.attend_prompt(qkv, self._caches[index], block.scale, block.window)
+            return attention.attend_prompt(qkv, self._caches[index], block.scale, block.window)
 
         return self._decoder(input_ids.gather(1, columns), attend, self._positions - 1).float()
 
@@ -66,7 +68,7 @@ class FusedSession:
     def _run_step(self) -> None:
         def attend(index: int, qkv: Tensor) -> Tensor:
             block, cache = self._decoder.blocks[index], self._caches[index]
-            return fused.attend_step(qkv, cache, self._positions, self._counters, block.scale, block.window)
+            return attention.attend_step(qkv, cache, self._positions, self._counters, block.scale, block.window)
 
         with UnroundedInputs():
             logits = self._decoder(self._tokens, attend)
@@ -84,18 +86,20 @@ class FusedSession:
         decoder, wanted = self._decoder, room_for(length, self._max_length, self.batch)
         if wanted > self._capacity:
             self._grow(wanted)
-        _, _, cos, sin, *_ = self._caches[0]
         positions = torch.arange(min(self._capacity, self._max_length), device=decoder.device)
-        for table, values in zip((cos, sin), decoder.rotary(cos, positions[None]), strict=True):
-            table[: len(positions)] = values[0].repeat(1, decoder.head_dim // values.shape[-1])  # gpt-oss gives half
+        for rotation, tables in self._tables.items():
+            tables[:, : len(positions)] = torch.stack(decoder.cos_and_sin(rotation, positions))
 
     def _grow(self, capacity: int) -> None:
         decoder = self._decoder
         old = self._caches if self._length else []
         self._graph, self._caches, self._capacity = None, [], capacity
-        cos, sin = torch.empty(2, capacity, decoder.head_dim, dtype=decoder.dtype, device=decoder.device)
+        empty = partial(torch.empty, dtype=decoder.dtype, device=decoder.device)
+        rotations = {block.rotation for block in decoder.blocks}
+        self._tables = {rotation: empty(2, capacity, decoder.rotated_dims(rotation)) for rotation in rotations}
         for block in decoder.blocks:
-            keys, values = (cos.new_empty(self.batch, decoder.kv_heads, *cos.shape) for _ in range(2))
+            keys, values = (empty(self.batch, decoder.kv_heads, capacity, decoder.head_dim) for _ in range(2))
             if old:  # A layer at a time, so that there are never two whole caches.
                 keys[:, :, : self._length], values[:, :, : self._length], *_ = old.pop(0)
-            self._caches.append(fused.Heads(keys, values, cos, sin, *block.head_norms)._replace(sinks=block.sinks))
+            cos, sin = self._tables[block.rotation]
+            self._caches.append(attention.Heads(keys, values, cos, sin, **block.heads))

@@ -58,10 +58,12 @@ class _Prepared:
 
     def start_fused(self, model: Any, ids: Tensor, max_length: int, arguments: dict[str, Any]) -> _Started | str:
         """Or the reason why not, as in `start_graph`."""
-        if reason := self._fused_obstacle or coverage.fused_call_obstacle(model, max_length):
-            return reason
+        if self._fused_obstacle:
+            return self._fused_obstacle
         if (padding := coverage.left_padding(ids, arguments)) is None:
             return "the mask or the positions are not those of left padding"
+        if reason := coverage.fused_call_obstacle(model, ids, padding, max_length):
+            return reason
         assert self._decoder is not None
         key, session = self._take("fused", ids)
         session = session or FusedSession(self._decoder, len(ids))

@@ -13,15 +13,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from tcgen_ops.ops.attention import wide_product
+
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None) -> Tensor:
     """The query heads of one key head are the rows of two matrix products. Scores stay in fp32, as in torch's."""
     *outer, head_dim = query.shape
     keys, values = keys.flatten(0, 1), values.flatten(0, 1)
     rows = query.reshape(len(keys), -1, head_dim)
-    narrow = rows.is_cuda and rows.element_size() == 2
-    scores = torch.bmm(rows, keys.mT, torch.float32) if narrow else torch.bmm(rows.float(), keys.mT.float())
-    scores = scores.view(*outer, -1).mul_(head_dim**-0.5 if scale is None else scale)
+    scores = wide_product(rows, keys.mT).view(*outer, -1).mul_(head_dim**-0.5 if scale is None else scale)
     weights = torch.where(mask, scores, -torch.inf).softmax(-1).to(values.dtype)
     return torch.bmm(weights.view(*rows.shape[:2], -1), values).view(*outer, -1)
 
