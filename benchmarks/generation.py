@@ -1,11 +1,16 @@
-"""Wall-clock time around `model.generate`, beside bf16 and beside Humming under a static cache and torch.compile.
+"""Wall-clock time around `model.generate`, for models with random weights.
 
-python -m benchmarks.generation [--model llama-3.1-8b] [--batch 1 16] [--no-peer] [--unfused gemma-2-9b]
+python -m benchmarks.generation [PART ...] [--model llama-3.1-8b] [--batch 1 16]
+
+`peer` needs Humming, and compiles for half a minute at each batch size.
 """
 
 import argparse
+import gc
 import statistics
 import time
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -13,10 +18,24 @@ from torch import Tensor, nn
 
 import tcgen_ops
 from benchmarks.peers import Humming
+from benchmarks.timing import Replay, microseconds
 from tcgen_ops.hf import shapes
-from tcgen_ops.hf.speed import step_bytes
+from tcgen_ops.hf.speed import measure, step_bytes
+from tcgen_ops.ops import attention
+from tcgen_ops.ops.library import native
 
 PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 128, 256, 2048
+# The rows of the shapes' table: a shape, its format, and the contexts.
+SHAPES = (
+    ("llama-3.2-1b", "nvfp4", [128]),
+    ("phi-3-mini", "nvfp4", [128]),
+    ("llama-3.1-8b", "nvfp4", [128, 8192]),
+    ("gemma-2-9b", "nvfp4", [128, 4096]),
+    ("gemma-3-12b", "nvfp4", [128]),
+    ("qwen3-32b", "nvfp4", [128]),
+    ("qwen3-30b-a3b", "nvfp4", [128]),
+    ("gpt-oss-20b", "mxfp4", [128]),
+)
 _peer_layers: list[Humming] = []
 
 
@@ -47,6 +66,12 @@ def random_model(name: str, format: str | None = "nvfp4", **options: Any) -> Any
     return shapes.random_model(shapes.config_of(name), "cuda", torch.bfloat16, format, **options)
 
 
+@cache
+def shared_model(name: str, activation_bits: int) -> Any:
+    """For the parts that leave it as it is."""
+    return tcgen_ops.optimize(random_model(name, activation_bits=activation_bits))
+
+
 def peer_model(name: str, batch: int) -> Any:
     model = random_model(name)
     for path, layer in list(model.named_modules()):
@@ -56,12 +81,19 @@ def peer_model(name: str, batch: int) -> Any:
     return model
 
 
-def generate(model: Any, batch: int, prompt_tokens: int, new_tokens: int, **options: Any) -> tuple[Any, float]:
-    """The output and the seconds that it took. The end token is watched for, but cannot come."""
+def generate(
+    model: Any, batch: int, prompt_tokens: int, new_tokens: int, *, shifted: bool = False, **options: Any
+) -> tuple[Any, float]:
+    """The output and the seconds that it took. The end token is watched for, but cannot come.
+
+    Positions that are `shifted` start at 1, which fused blocks leave to the graph path.
+    """
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(model.config.vocab_size, (batch, prompt_tokens), generator=generator).cuda()
     options |= {"max_new_tokens": new_tokens, "eos_token_id": model.config.vocab_size, "pad_token_id": 0}
     mask = torch.ones_like(ids)
+    if shifted:
+        options["position_ids"] = mask.cumsum(1)
     torch.cuda.synchronize()
     start = time.perf_counter()
     output = model.generate(ids, attention_mask=mask, **options)
@@ -69,99 +101,168 @@ def generate(model: Any, batch: int, prompt_tokens: int, new_tokens: int, **opti
     return output, time.perf_counter() - start
 
 
-def seconds(model: Any, *sizes: int, repeats: int = 3, **options: Any) -> float:
+def seconds(model: Any, *sizes: int, repeats: int, **options: Any) -> float:
     return statistics.median(generate(model, *sizes, **options)[1] for _ in range(repeats))
 
 
-def report_decoding(name: str, model: Any, batch: int, repeats: int = 3, **options: Any) -> float:
+def path(model: Any) -> str:
+    return route.path if (route := tcgen_ops.last_generation(model)) else "stock"
+
+
+def report_decoding(name: str, model: Any, batch: int, repeats: int = 1, **options: Any) -> float:
     first, later = (seconds(model, batch, PROMPT_TOKENS, NEW_TOKENS, repeats=n, **options) for n in (1, repeats))
     rate = batch * NEW_TOKENS / later
-    print(f"{name}, batch {batch}: {rate:.0f} tokens/s; the first call took {first - later:.2f} s longer", flush=True)
+    print(
+        f"{name}, batch {batch}, {path(model)}: {rate:.0f} tokens/s; the first call took {first - later:.2f} s longer"
+    )
     return rate
 
 
-def report_prompt(name: str, model: Any) -> float:
-    generate(model, 1, LONG_PROMPT_TOKENS, 1)
-    taken = seconds(model, 1, LONG_PROMPT_TOKENS, 1, repeats=5)
-    print(f"{name}: a {LONG_PROMPT_TOKENS}-token prompt takes {1e3 * taken:.1f} ms", flush=True)
+def report_prompt(name: str, model: Any, **options: Any) -> float:
+    generate(model, 1, LONG_PROMPT_TOKENS, 1, **options)
+    taken = seconds(model, 1, LONG_PROMPT_TOKENS, 1, repeats=5, **options)
+    print(f"{name}, {path(model)}: a {LONG_PROMPT_TOKENS}-token prompt takes {1e3 * taken:.1f} ms")
     return taken
 
 
-def report_new_lengths(model: Any) -> None:
+def report_new_lengths(model: Any, **options: Any) -> None:
     stalls = []
     for length in 77, 301, 1000:
-        first, second = (generate(model, 1, length, 8)[1] for _ in range(2))
+        first, second = (generate(model, 1, length, 8, **options)[1] for _ in range(2))
         stalls.append(first - second)
-    print(f"a new prompt length takes at most {1e3 * max(stalls):.0f} ms longer than its repeat")
+    print(f"{path(model)}: a new prompt length takes at most {1e3 * max(stalls):.0f} ms longer than its repeat")
 
 
-def report_memory(model: Any) -> None:
-    reserved = []
+def report_agreement(model: Any, shifted: bool) -> None:
+    """The stock loop is led along the same tokens. fp32 on the same weights tells rounding from error."""
+    wanted: dict[str, Any] = {"return_dict_in_generate": True, "output_logits": True}
+    ours, taken = generate(model, 1, 24, 8, shifted=shifted, **wanted)[0], path(model)
+
+    def follow(ids: Tensor, scores: Tensor) -> Tensor:
+        return torch.full_like(scores, -torch.inf).scatter(1, ours.sequences[:, ids.shape[1], None], 0.0)
+
+    stock = generate(model, 1, 24, 8, shifted=shifted, logits_processor=[follow], disable_compile=True, **wanted)[0]
+    fast, slow, ids = torch.cat(ours.logits), torch.cat(stock.logits), ours.sequences[:, :-1]
+    with torch.no_grad():
+        positions = torch.arange(ids.shape[1], device=ids.device)[None] + shifted
+        exact = model.float()(ids, position_ids=positions).logits[0, -len(fast) :]
+    pairs = {"ours to stock": (fast, slow), "ours to fp32": (fast, exact), "stock to fp32": (slow, exact)}
+    distances = ", ".join(f"{name} {((a - b).norm(dim=1) / b.norm(dim=1)).max():.4f}" for name, (a, b) in pairs.items())
+    print(f"{taken}: largest relative distance of a step's logits: {distances}; finite: {bool(fast.isfinite().all())}")
+
+
+def decode(args: argparse.Namespace) -> None:
+    model = shared_model(args.model, 4)
+    for batch in args.batch:
+        rate = report_decoding("nvfp4", model, batch, repeats=3)
+        print(f"  that is {rate / batch * step_bytes(model, batch, PROMPT_TOKENS + NEW_TOKENS // 2) / 1e9:.0f} GB/s")
+    report_decoding("nvfp4, sampled", model, 1, do_sample=True, top_p=0.9)
+    report_decoding("nvfp4 with its head", tcgen_ops.optimize(random_model(args.model, quantize_head=True)), 1)
+
+
+def peer(args: argparse.Namespace) -> None:
+    for batch in args.batch:
+        ours = report_decoding("nvfp4", shared_model(args.model, 4), batch)
+        print(f"  {ours / report_decoding('Humming', peer_model(args.model, batch), batch, repeats=2):.2f}x the peer")
+        _peer_layers.clear()
+        torch.compiler.reset()
+
+
+def lora(args: argparse.Namespace) -> None:
+    import peft
+
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    model = random_model(args.model)
+    with model.device:
+        model = tcgen_ops.optimize(peft.get_peft_model(model, config).eval())
+    for batch in args.batch:
+        report_decoding("nvfp4 with rank 16 on every projection", model, batch)
+
+
+def prompt(args: argparse.Namespace) -> None:
+    dense = report_prompt("bf16", random_model(args.model, None))
+    for bits in 4, 16:
+        print(f"  {report_prompt(f'floor {bits}', shared_model(args.model, bits)) / dense:.2f}x the time of bf16")
+    report_prompt("floor 4", shared_model(args.model, 4), shifted=True)
+
+
+def prompt_attention(args: argparse.Namespace) -> None:
+    """One block's, with the rotary embedding and the cache write."""
+    config, tokens = shapes.config_of(args.model), LONG_PROMPT_TOKENS
+    count, kv_heads = config.num_attention_heads, config.num_key_value_heads
+    dim = getattr(config, "head_dim", None) or config.hidden_size // count
+    new = partial(torch.randn, device="cuda", dtype=torch.bfloat16)
+    qkv, angles = new(1, tokens, (count + 2 * kv_heads) * dim), new(tokens, dim // 2).repeat(1, 2)
+    heads = attention.Heads(new(1, kv_heads, tokens, dim), new(1, kv_heads, tokens, dim), angles.cos(), angles.sin())
+    queries = qkv.view(1, tokens, -1, dim).transpose(1, 2)[:, :count]
+
+    def flash() -> None:
+        native.rotate_prompt(qkv, *heads)
+        torch.ops.aten._scaled_dot_product_flash_attention(queries, heads.keys, heads.values, is_causal=True)
+
+    ours, torchs = microseconds([Replay([lambda: attention.attend_prompt(qkv, heads, dim**-0.5)]), Replay([flash])])
+    print(f"attention over {tokens} tokens takes {ours:.0f} us a block, and {torchs:.0f} with torch's FlashAttention")
+
+
+def repeats(args: argparse.Namespace) -> None:
+    model, reserved = shared_model(args.model, 4), []
+    generate(model, 1, PROMPT_TOKENS, 2)
+    report_new_lengths(model)
     for call in range(200):
         generate(model, 1, 100 + call % 20, 2)
         reserved.append(torch.cuda.memory_reserved())
     print(f"from call 20 to call 200, reserved memory grew by {reserved[-1] - reserved[19]} bytes")
 
 
-def report_agreement(model: Any) -> None:
-    """The stock loop is led along the same tokens. fp32 on the same weights tells rounding from error."""
-    wanted: dict[str, Any] = {"return_dict_in_generate": True, "output_logits": True}
-    ours = generate(model, 1, 24, 8, **wanted)[0]
-
-    def follow(ids: Tensor, scores: Tensor) -> Tensor:
-        return torch.full_like(scores, -torch.inf).scatter(1, ours.sequences[:, ids.shape[1], None], 0.0)
-
-    stock = generate(model, 1, 24, 8, logits_processor=[follow], disable_compile=True, **wanted)[0]
-    fast, slow = torch.cat(ours.logits), torch.cat(stock.logits)
-    with torch.no_grad():
-        exact = model.float()(ours.sequences[:, :-1]).logits[0, -len(fast) :]
-    pairs = {"ours to stock": (fast, slow), "ours to fp32": (fast, exact), "stock to fp32": (slow, exact)}
-    distances = (f"{name} {((a - b).norm(dim=1) / b.norm(dim=1)).max():.4f}" for name, (a, b) in pairs.items())
-    print(
-        f"largest relative distance of a step's logits: {', '.join(distances)}; finite: {bool(fast.isfinite().all())}"
-    )
+def graph(args: argparse.Namespace) -> None:
+    model = shared_model(args.model, 4)
+    report_decoding("nvfp4", model, 1, shifted=True)
+    report_new_lengths(model, shifted=True)
+    *_, first, whole = (generate(model, 1, PROMPT_TOKENS, count, disable_compile=True)[1] for count in (9, 1, 9))
+    print(f"the stock loop decodes {8 / (whole - first):.0f} tokens/s on the same layers")
 
 
-def report_unfused(name: str) -> None:
-    """A model that gets graph decoding alone, beside the stock loop on the same FP4 layers."""
-    model = tcgen_ops.optimize(random_model(name, activation_bits=16))
-    report_decoding(name, model, 1, repeats=1)
-    print(f"  {tcgen_ops.last_generation(model)}")
-    *_, first, whole = (generate(model, 1, PROMPT_TOKENS, count, disable_compile=True)[1] for count in (17, 1, 17))
-    print(f"  the stock loop decodes {16 / (whole - first):.0f} tokens/s")
-    report_new_lengths(model)
-    report_agreement(model)
+def logits(args: argparse.Namespace) -> None:
+    for shifted in False, True:
+        report_agreement(tcgen_ops.optimize(random_model(args.model, activation_bits=16)), shifted)
+
+
+def table(args: argparse.Namespace) -> None:
+    """Decoding alone at batch 1, timed as `tcgen bench` does. The stock loop is slow, and gets fewer tokens."""
+    shared_model.cache_clear()
+    print("| Shape | Context | Path | FP4 | bf16 | Bound | Of the bound |\n|---|---|---|---|---|---|---|")
+    for name, format, contexts in SHAPES:
+        speeds = []
+        for packed in True, False:
+            model = tcgen_ops.optimize(random_model(name, format)) if packed else random_model(name, None)
+            speeds.append([measure(model, 1, context, *((64, 3) if packed else (7, 1))) for context in contexts])
+            del model
+            gc.collect()
+        for context, ours, dense in zip(contexts, *speeds, strict=True):
+            rates = ours.decode_tokens_per_s, dense.decode_tokens_per_s, ours.bound_tokens_per_s or torch.nan
+            cells = f"`{name}`{', MXFP4' * (format == 'mxfp4')}", context, ours.loop, *(f"{rate:.0f}" for rate in rates)
+            print(f"| {' | '.join(map(str, cells))} | {rates[0] / rates[2]:.0%} |")
+
+
+PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
+    "decode": decode, "lora": lora, "prompt": prompt, "attention": prompt_attention, "repeats": repeats, "graph": graph,
+    "logits": logits, "peer": peer, "shapes": table,
+}  # fmt: skip
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}; by default all")
     parser.add_argument("--model", default="llama-3.1-8b", help="one of tcgen bench's shapes, or a config file")
     parser.add_argument("--batch", type=int, nargs="+", default=[1, 16])
-    parser.add_argument("--no-peer", action="store_true", help="leave Humming out, which compiles for a minute")
-    parser.add_argument("--unfused", default="gemma-2-9b", help="a shape that has no fused blocks")
     args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"{min(unknown)} is none of {', '.join(PARTS)}")
     print(f"{args.model} with random weights on {torch.cuda.get_device_name()}, torch {torch.__version__}")
-
-    model = tcgen_ops.optimize(random_model(args.model))
-    for batch in args.batch:
-        ours = report_decoding("nvfp4", model, batch)
-        step = step_bytes(model, batch, PROMPT_TOKENS + NEW_TOKENS // 2)
-        print(f"  {tcgen_ops.last_generation(model)}; that is {ours / batch * step / 1e9:.0f} GB/s")
-        if not args.no_peer:
-            print(f"  we are {ours / report_decoding('Humming', peer_model(args.model, batch), batch):.2f}x as fast")
-            _peer_layers.clear()
-            torch.compiler.reset()
-    report_decoding("nvfp4, sampled", model, 1, do_sample=True, top_p=0.9)
-    report_decoding("nvfp4 with its head", tcgen_ops.optimize(random_model(args.model, quantize_head=True)), 1)
-
-    dense = report_prompt("bf16", random_model(args.model, None))
-    for bits in 4, 16:
-        taken = report_prompt(f"floor {bits}", tcgen_ops.optimize(random_model(args.model, activation_bits=bits)))
-        print(f"  {taken / dense:.2f}x the time of bf16")
-    report_new_lengths(model)
-    report_memory(model)
-    report_agreement(tcgen_ops.optimize(random_model(args.model, activation_bits=16)))
-    report_unfused(args.unfused)
+    for part in args.parts or PARTS:
+        start = time.perf_counter()
+        PARTS[part](args)
+        print(f"[{part} took {time.perf_counter() - start:.0f} s]", flush=True)
 
 
 if __name__ == "__main__":

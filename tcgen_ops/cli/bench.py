@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_model(
         parser,
         "an FP4 checkpoint or a 16-bit model; or, for random weights, a config file or one of llama-3.2-1b, "
-        "llama-3.1-8b, qwen3-32b, qwen3-30b-a3b, gpt-oss-20b, gemma-2-9b",
+        "llama-3.1-8b, qwen3-32b, qwen3-30b-a3b, gpt-oss-20b, gemma-2-9b, gemma-3-12b, phi-3-mini",
     )
     parser.add_argument("--random-weights", action="store_true", help="read only MODEL's config")
     for name, least, default in (("batch", 1, 1), ("prompt-tokens", 1, 128), ("new-tokens", 2, 64), ("repeats", 1, 3)):

@@ -36,6 +36,10 @@ SHAPES = {
         "gpt_oss", 24, 2880, 2880, 64, 8, vocab_size=201088, head_dim=64, num_local_experts=32, num_experts_per_tok=4
     ),
     "gemma-2-9b": _decoder("gemma2", 42, 3584, 14336, 16, 8, vocab_size=256000, head_dim=256),
+    "gemma-3-12b": _decoder(
+        "gemma3_text", 48, 3840, 15360, 16, 8, vocab_size=262208, head_dim=256, sliding_window=1024
+    ),
+    "phi-3-mini": _decoder("phi3", 32, 3072, 8192, 32, 32, vocab_size=32064),
 }  # fmt: skip
 
 

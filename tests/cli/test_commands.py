@@ -96,6 +96,8 @@ def test_built_in_shapes_have_the_published_sizes(tcgen):
         "qwen3-30b-a3b": 30.53,
         "gpt-oss-20b": 20.91,
         "gemma-2-9b": 9.24,
+        "gemma-3-12b": 11.77,
+        "phi-3-mini": 3.82,
     }
     help = "".join(tcgen("bench", "--help").split())
     for name in shapes.SHAPES:
