@@ -3,16 +3,18 @@
     python -m benchmarks.accuracy HuggingFaceTB/SmolLM2-135M-Instruct build/accuracy \\
         --text wikitext2_test.txt prose.txt --calibration wikitext2_valid.txt
 
-The work folder keeps the checkpoints and the original's predictions. The llm-compressor cases need that package.
+The work folder keeps the checkpoints, and a case that is there is not quantized again. Processes with different
+`--cases` may share it. The llm-compressor cases need that package.
 """
 
 import argparse
+import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 import tcgen_ops
@@ -42,6 +44,7 @@ def quantize(args: argparse.Namespace, case: str) -> None:
         method=tcgen_ops.Calibrated(tokens=args.tokens) if method == "calibrated" else method,
         calibration=args.calibration if with_file else None,
         device=args.device,
+        progress=sys.stderr.isatty(),
     )
 
 
@@ -67,21 +70,11 @@ def quantize_with_peer(args: argparse.Namespace, case: str) -> None:
     model.save_pretrained(args.work / case, save_compressed=True)
 
 
-def original_predictions(model: Any, windows: Tensor, folder: Path) -> Iterator[Tensor]:
-    folder.mkdir(parents=True, exist_ok=True)
-    for index, window in enumerate(windows):
-        if not (path := folder / f"{index}.pt").exists():
-            torch.save(evaluation.log_probabilities(model, window).cpu(), path.with_suffix(".partial"))
-            path.with_suffix(".partial").replace(path)
-        yield torch.load(path, mmap=True)
-
-
 def load_with_compressed_tensors(folder: Path, window: Tensor, device: torch.device) -> Any:
     """It rounds inputs under the scales in the file, as other engines do. Prints how well it agrees without that."""
     from compressed_tensors.quantization import disable_quantization, enable_quantization
-    from transformers import AutoModelForCausalLM
 
-    model: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map=device)
+    model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, device_map=device)
     model.hf_quantizer.compressor.decompress_model(model)
     ours = tcgen_ops.from_pretrained(folder, 16, dtype=torch.float32, device_map=device)
     torch.nn.Module.float(model).apply(disable_quantization)  # It unpacks to bf16, and transformers refuses casts.
@@ -109,15 +102,15 @@ def main() -> None:
     if args.calibration and any(args.calibration.samefile(path) for path in args.text):
         parser.error("do not evaluate on the calibration text")
 
+    transformers.logging.disable_progress_bar()
     tokenizer = running.load_tokenizer(args.model)
     original = running.load_original(args.model, args.device, torch.float32)
     texts = {p.stem: text.windows(text.read_documents(p), tokenizer, 512, args.windows, False) for p in args.text}
 
     def report(label: str, model: Any) -> None:
         for name, windows in texts.items():
-            expected = original_predictions(original, windows, args.work / "original" / name)
             with evaluation.inputs_rounded(model, windows.shape[1]):
-                s = evaluation.score(windows, expected, (evaluation.log_probabilities(model, w) for w in windows))
+                s = evaluation.compare(model, original, windows)
             print(
                 f"{label:36} {name:16} KL {s.kl:.4f} +- {s.kl_error or 0:.4f}  "
                 f"perplexity {s.perplexity:.2f} ({s.reference_perplexity:.2f})  top-1 {s.top1_agreement:.1%}",
@@ -131,9 +124,8 @@ def main() -> None:
             seconds = f"{time.perf_counter() - wall:.0f} s, {time.process_time() - cpu:.0f} CPU s"
             print(f"{case}: quantized in {seconds} on {args.device}, {torch.get_num_threads()} threads", flush=True)
         for bits in args.activation_bits:
-            report(
-                f"{case} A{bits}", tcgen_ops.from_pretrained(folder, bits, dtype=torch.float32, device_map=args.device)
-            )
+            model = tcgen_ops.from_pretrained(folder, bits, dtype=torch.float32, device_map=args.device)
+            report(f"{case} A{bits}", model)
         if args.compressed_tensors:
             window = next(iter(texts.values()))[0]
             report(f"{case} compressed-tensors", load_with_compressed_tensors(folder, window, args.device))
