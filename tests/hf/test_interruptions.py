@@ -1,10 +1,7 @@
 """Writers that are killed at each step, and work that runs out of GPU memory."""
 
 import gc
-import os
 import shutil
-import signal
-import sys
 from contextlib import contextmanager
 from itertools import count
 
@@ -15,38 +12,10 @@ from transformers import AutoModelForCausalLM
 import tcgen_ops
 from tcgen_ops.checkpoint import CheckpointError
 from tcgen_ops.cli import main
+from tests.killing import contents, killed_at
 from tests.tiny import INPUT_IDS, logits, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-
-STEPS = {"open", "os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.chmod"}
-
-
-def killed_at(step, folder, work):
-    """Runs `work` in a child that gets SIGKILL before its change number `step` to `folder`. False if it got through."""
-    if (child := os.fork()) == 0:
-        steps = count()
-
-        def watch(event, args):
-            inside = event in STEPS and (str(folder) in str(args[0]) or not os.path.isabs(str(args[0])))
-            if inside and (event != "open" or args[2] & os.O_CREAT) and next(steps) == step:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        try:
-            torch.set_num_threads(1)  # The parent's threads are not there.
-            gc.freeze()  # Nor is its CUDA context, which freeing its garbage might call.
-            sys.addaudithook(watch)
-            work()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status in (0, -signal.SIGKILL)
-    return bool(status)
-
-
-def files(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_the_quantizer_killed_at_any_step_loses_nothing(tmp_path):
@@ -64,11 +33,11 @@ def test_the_quantizer_killed_at_any_step_loses_nothing(tmp_path):
         shutil.copytree(old, out)
         if not killed_at(step, out.parent, lambda: quantize(dense, out, "nvfp4")):
             break
-        assert not out.exists() or files(out) in (files(old), files(new))
+        assert not out.exists() or contents(out) in (contents(old), contents(new))
         # Even a run that fails clears up, and brings back a model that was moved aside.
         assert quantize(out.with_name("absent"), out, "nvfp4") == 1
-        assert files(out) in (files(old), files(new)) and list(out.parent.iterdir()) == [out], step
-    assert step > 12 and files(out) == files(new)
+        assert contents(out) in (contents(old), contents(new)) and list(out.parent.iterdir()) == [out], step
+    assert step > 12 and contents(out) == contents(new)
 
 
 @pytest.mark.parametrize("shard_size", ["40KB", "1GB"])

@@ -1,47 +1,26 @@
-"""A calibration killed before any one of its changes to the disk. Run as a program, this file does the killing."""
+"""A calibration killed before any one of its changes to the disk.
+
+Autograd's threads do not survive a fork, so the killing is done by this file as a program.
+"""
 
 import itertools
 import os
-import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 import tcgen_ops
+from tests.killing import contents, killed_at
 from tests.tiny import tiny_model
-
-CHANGES = ("os.mkdir", "os.rename", "os.remove", "os.rmdir")
 
 
 def quantize(source, folder):
     method = tcgen_ops.Calibrated(tokens=32, progress=False)
     tcgen_ops.quantize_checkpoint(source, folder / "out", method=method, overwrite=True)
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
-
-
-def die_at(point, folder):
-    points = itertools.count()
-
-    def reached():
-        if next(points) == point:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    def save_in_halves(step, file):
-        save(step, file)
-        file.flush()
-        file.truncate(file.tell() // 2)
-        reached()
-        file.seek(0)
-        save(step, file)
-
-    save, torch.save = torch.save, save_in_halves
-    sys.addaudithook(lambda event, args: event in CHANGES and str(args[0]).startswith(str(folder)) and reached())
 
 
 def kill_at_every_point(root):
@@ -50,13 +29,8 @@ def kill_at_every_point(root):
     quantize(root / "source", root / "whole")
     for point in itertools.count():
         (folder := root / f"killed_{point}").mkdir()
-        if not (child := os.fork()):
-            die_at(point, folder)
-            quantize(root / "source", folder)
-            os._exit(0)
-        if not (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])):
+        if not killed_at(point, folder, partial(quantize, root / "source", folder)):
             return point
-        assert status == -signal.SIGKILL
         if (folder / "out").exists():
             assert contents(folder / "out") == contents(root / "whole/out"), point
         quantize(root / "source", folder)
