@@ -1,5 +1,6 @@
 """What a checkpoint's configs declare, in every dialect; and the config of the checkpoints we write."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -83,6 +84,13 @@ def _dialect(config: Json, modelopt: Json | None) -> str:
     return "modelopt" if str(method).startswith("modelopt") else str(method)
 
 
+def _number(settings: Json, key: str) -> Any:
+    """In a message, "16" would look like the 16 that is supported."""
+    if not isinstance(value := settings.get(key), int | float | None):
+        raise CheckpointError(f"{key} must be a number, not {json.dumps(value)}")
+    return value
+
+
 def _floor(num_bits: int) -> int:
     return min(bits for bits in ACTIVATION_BITS if bits >= min(num_bits, 16))
 
@@ -124,8 +132,8 @@ def _compressed_tensors_scheme(group: Json, top_format: str | None) -> Scheme:
     weights, inputs = group["weights"], group.get("input_activations")
     format = group.get("format") or top_format
     kinds = {("float", 4, 16): "nvfp4", ("float", 4, 32): "mxfp4", ("float", 8, None): "fp8"}
-    bits = weights["num_bits"]
-    kind = kinds.get((weights.get("type", "int"), bits, weights.get("group_size") if bits == 4 else None))
+    bits = _number(weights, "num_bits")
+    kind = kinds.get((weights.get("type", "int"), bits, _number(weights, "group_size") if bits == 4 else None))
     if kind is None or not weights.get("symmetric", True):
         raise CheckpointError(
             f"format {format!r} with {bits}-bit {weights.get('type', 'int')} weights, group size "
@@ -133,7 +141,7 @@ def _compressed_tensors_scheme(group: Json, top_format: str | None) -> Scheme:
         )
     if format and "fp4" in format and kind != "fp8" and not format.startswith(kind):
         raise CheckpointError(f"format {format!r} contradicts group_size {weights['group_size']}")
-    return Scheme(kind, _floor(inputs["num_bits"]) if inputs else 16)
+    return Scheme(kind, _floor(_number(inputs, "num_bits")) if inputs else 16)
 
 
 _MODELOPT_SCHEMES = {
@@ -161,7 +169,7 @@ def _modelopt_scheme(settings: Json) -> Scheme:
     if (scheme := _MODELOPT_SCHEMES.get(algorithm := str(settings.get("quant_algo")).upper())) is None:
         raise CheckpointError(f"quant_algo {algorithm} is not supported; these are: {', '.join(_MODELOPT_SCHEMES)}")
     blocks = (16, 32) if algorithm == "W4A8_NVFP4_FP8" else {"nvfp4": (16,), "mxfp4": (32,)}.get(scheme.kind or "")
-    if blocks and settings.get("group_size") not in (None, *blocks):
+    if blocks and _number(settings, "group_size") not in (None, *blocks):
         raise CheckpointError(f"{algorithm} with group_size {settings['group_size']} is not supported")
     return scheme
 
@@ -212,7 +220,8 @@ def _quark_scheme(settings: Json) -> Scheme | None:
     if weight is None:
         return None
     kinds = {("fp4", 16): "nvfp4", ("fp4", 32): "mxfp4", ("fp8_e4m3", None): "fp8"}
-    if (kind := kinds.get((weight["dtype"], weight.get("group_size") if weight["dtype"] == "fp4" else None))) is None:
+    block = _number(weight, "group_size") if weight["dtype"] == "fp4" else None
+    if (kind := kinds.get((weight["dtype"], block))) is None:
         raise CheckpointError(f"{weight['dtype']} weights with group_size {weight.get('group_size')} are not supported")
     bits = re.match(r"(?:fp|u?int)(\d+)", inputs["dtype"]) if inputs else None
     return Scheme(kind, _floor(int(bits[1])) if bits else 16)

@@ -11,7 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from tcgen_ops.checkpoint import CheckpointError
 from tcgen_ops.checkpoint.files import locate
 from tcgen_ops.checkpoint.reader import Checkpoint
-from tcgen_ops.checkpoint.validation import check_finite, check_stored
+from tcgen_ops.checkpoint.validation import check_finite, check_stored, is_plainly_sound
 from tcgen_ops.hf import models
 from tcgen_ops.hf.sources import PackedSource
 
@@ -51,10 +51,13 @@ def _check(checkpoint: Checkpoint, report: Report, trust_remote_code: bool) -> N
     report.warnings = checkpoint.concerns()
     counts: Counter[str] = Counter()
     for stored in checkpoint.stored.values():
+        sound = is_plainly_sound(stored, files)
         for expert in range(stored.shape[0]) if len(stored.shape) == 3 else [None]:
             counts[stored.kind] += 1
             with report.noting():
-                check_stored(stored, stored.read(files, "cpu", expert), files)
+                weight = stored.read(files, "cpu", expert)
+                if not sound:
+                    check_stored(stored, weight, files)
     report.matrices = dict(counts)
 
     config = models.read_config(checkpoint.folder, trust_remote_code)[0]

@@ -33,12 +33,13 @@ _MARKER = "packed_weights"
 class Placement:
     def __init__(self, model: PreTrainedModel, bits_per_weight: Mapping[Matrix, float]) -> None:
         self._model = model
+        self._originals = dict(model.named_modules(remove_duplicate=False))
         self.marked_bytes: Counter[str] = Counter()
         for matrix, bits in bits_per_weight.items():
             self.marked_bytes[f"{matrix.module}.{_MARKER}"] += int(matrix.out_features * matrix.in_features * bits / 8)
         for name in {matrix.module for matrix in bits_per_weight}:
             marker = torch.empty(1, dtype=torch.uint8, device="meta")
-            model.get_submodule(name).register_buffer(_MARKER, marker, persistent=False)
+            self._originals[name].register_buffer(_MARKER, marker, persistent=False)
         self._layers: dict[Matrix, nn.Module] = {}
         self._transforms: dict[tuple[Tensor, torch.device], Transform] = {}
 
@@ -48,7 +49,7 @@ class Placement:
 
     def device_of(self, module_name: str) -> torch.device:
         """Where a module runs; the CPU for one without packed weights."""
-        marker = getattr(self._model.get_submodule(module_name), _MARKER, None)
+        marker = getattr(self._originals[module_name], _MARKER, None)
         return torch.device("cpu") if marker is None else marker.device
 
     def add(
@@ -60,10 +61,10 @@ class Placement:
     ) -> None:
         """Make the layer for one parameter. `weights` has all its rows in one weight, or a weight for each matrix."""
         first = matrices[0]
-        original = self._model.get_submodule(first.module)
+        original = self._originals[first.module]
         with align_module_device(original):
             bias = getattr(original, first.bias_key.rpartition(".")[2], None)
-        dtype = getattr(original, first.parameter).dtype
+        device, dtype = self.device_of(first.module), getattr(original, first.parameter).dtype
         steps = steps or [[]]
         if sharding := self._sharding:
             weights, bias, steps = sharding.take(matrices, weights, bias, steps)
@@ -75,8 +76,8 @@ class Placement:
             else:
                 layer = packed_layer(held, weight, bias, dtype, activation_bits)
             if self._is_offloaded(first.module):
-                add_hook_to_module(layer.cpu(), Offload(self.device_of(first.module)))
-            self._attach(layer, steps, self.device_of(first.module))
+                add_hook_to_module(layer.cpu(), Offload(device))
+            self._attach(layer, steps, device)
             return layer
 
         if first.expert is None or (len(weights) == 1 and not isinstance(weights[0], FP8Weight)):
@@ -91,7 +92,7 @@ class Placement:
         model, sharding = self._model, self._sharding
         names = list(dict.fromkeys(matrix.module for matrix in self._layers))
         # On several devices accelerate moves each module's inputs. Only the modules about to be replaced know where to.
-        hooked = [name for name in names if hasattr(model.get_submodule(name), "_hf_hook")]
+        hooked = [name for name in names if hasattr(self._originals[name], "_hf_hook")]
         hooks = {name: AlignDevicesHook(self.device_of(name)) for name in hooked if not self._is_offloaded(name)}
         install(model, self._layers)
         for name in names:

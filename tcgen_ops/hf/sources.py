@@ -14,7 +14,7 @@ from tcgen_ops.checkpoint import CheckpointError
 from tcgen_ops.checkpoint.files import TensorFiles
 from tcgen_ops.checkpoint.reader import Checkpoint
 from tcgen_ops.checkpoint.storage import Stored, Weight
-from tcgen_ops.checkpoint.validation import check_finite, check_stored, is_plainly_sound
+from tcgen_ops.checkpoint.validation import check_all_finite, check_stored, is_plainly_sound
 from tcgen_ops.formats import Format
 from tcgen_ops.hf.manifest import Manifest, concatenate, gather
 from tcgen_ops.hf.models import keep_biases_tied
@@ -27,6 +27,8 @@ from tcgen_ops.quantize.selection import log_skipped, why_irreplaceable
 from tcgen_ops.quantize.swap import by_parameter, finished_parameters
 
 _READ_AHEAD = 3
+# Threads lose about 0.5 ms a layer in turns at the interpreter, in which some 2.5 MB could be copied.
+_WORTH_A_THREAD = 2**22
 
 
 class Source(Protocol):
@@ -117,14 +119,18 @@ class PackedSource:
         return Manifest(self.bindings, checkpoint.stored, declared.config, declared.modelopt_config, carried, metadata)
 
     def _read_ahead(self, placement: Placement) -> Iterator[tuple[list[Matrix], dict[Piece, Weight]]]:
-        """Each parameter's pieces on their device. The next ones are copied there while these are being packed."""
-        files = self._checkpoint.files
+        """Each parameter's pieces, checked and on their device. The next ones are copied while these are packed."""
+        files, all_stored = self._checkpoint.files, self._checkpoint.stored
 
         def read(matrices: list[Matrix], device: torch.device, on_stream: Any) -> dict[Piece, Weight]:
+            stored = {piece: self._stored(piece) for piece in self._pieces(matrices)}
+            sound = {key for key in {piece.key for piece in stored} if is_plainly_sound(all_stored[key], files)}
             with on_stream:
-                return {
-                    piece: self._stored(piece).read(files, device, piece.expert) for piece in self._pieces(matrices)
-                }
+                weights = {piece: each.read(files, device, piece.expert) for piece, each in stored.items()}
+                for piece, weight in weights.items():
+                    if piece.key not in sound:
+                        check_stored(stored[piece], weight, files)
+            return weights
 
         pending: deque[tuple[list[Matrix], Future[dict[Piece, Weight]]]] = deque()
         with ThreadPoolExecutor(_READ_AHEAD) as pool:
@@ -133,6 +139,9 @@ class PackedSource:
                 on_stream = (
                     torch.cuda.stream(torch.cuda.current_stream(device)) if device.type == "cuda" else nullcontext()
                 )
+                if sum(matrix.out_features * matrix.in_features for matrix in matrices) < _WORTH_A_THREAD:
+                    yield matrices, read(matrices, device, on_stream)
+                    continue
                 pending.append((matrices, pool.submit(read, matrices, device, on_stream)))
                 # A stack of experts is too large to hold several of.
                 while len(pending) > (_READ_AHEAD if matrices[0].expert is None else 1):
@@ -144,10 +153,7 @@ class PackedSource:
         weights = [gather(m, self.bindings[m], [pieces[piece] for piece in self.bindings[m].pieces]) for m in matrices]
         formats = {self._stored(piece).format for piece in pieces}
         if not apart and len(formats) == 1 and None not in formats:
-            weights = [concatenate(weights)]
-        if not all(map(is_plainly_sound, weights)):
-            for piece, weight in pieces.items():
-                check_stored(self._stored(piece), weight, self._checkpoint.files)
+            return [concatenate(weights)]
         return weights
 
     def _pieces(self, matrices: Sequence[Matrix]) -> Iterator[Piece]:
@@ -158,15 +164,13 @@ class PackedSource:
 
     def _bind(self) -> None:
         names, stored, where = self.names, self._checkpoint.stored, self._checkpoint.where
-        matrices = all_matrices(self._model)
+        matrices, by_name = all_matrices(self._model), dict(self._model.named_modules(remove_duplicate=False))
         for key, wanted in by_parameter(matrices.values()).items():
             sources = names.sources.get(key, [])
             if not any(source in stored for source in sources):
                 continue
             module = wanted[0].module
-            if reason := why_irreplaceable(
-                self._model.get_submodule(module), self._model.get_submodule(module.rpartition(".")[0])
-            ):
+            if reason := why_irreplaceable(by_name[module], by_name[module.rpartition(".")[0]]):
                 raise CheckpointError(f"{where(sources[0])} is quantized, but {module} cannot be packed: {reason}")
             for matrix in wanted:
                 if matrix not in self.bindings:
@@ -207,6 +211,7 @@ class PackedSource:
                     raise CheckpointError(f"{files.where(key)} is {files.entries[key]}, not floating point")
 
     def _check_dense_values(self) -> None:
+        present = {}
         for key, parameter in self._model.named_parameters():
             if key in self.names.sources:
                 where = self._checkpoint.where(self.names.sources[key][0])
@@ -215,4 +220,5 @@ class PackedSource:
                     raise CheckpointError(f"{where} makes {key} {list(parameter.shape)}, which does not fit the config")
                 local: Tensor = getattr(parameter, "_local_tensor", parameter)
                 if not local.is_meta:
-                    check_finite(local, where)
+                    present[local] = where
+        check_all_finite(present)

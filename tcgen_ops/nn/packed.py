@@ -62,6 +62,10 @@ class PackedModule(nn.Module):
         if given != (needed := (self.format.name, rows, self.in_features)):
             raise ValueError("the layer holds {} [{}, {}], got {} [{}, {}]".format(*needed, *given))
         weight.check_values()
+        self.set_checked_weight(weight, in_place)
+
+    def set_checked_weight(self, weight: QuantizedWeight, in_place: bool = False) -> None:
+        """`set_weight` for a weight that is known to fit and to be sound. It does not wait for the device."""
         if in_place:
             tiles, row_table = self._pack(weight.to(self.tiles.device))
             self.tiles.copy_(tiles)

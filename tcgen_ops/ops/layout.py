@@ -32,7 +32,8 @@ def empty(
     groups, k_tiles = -(-out_features // GROUP_ROWS), -(-in_features // TILE_K)
     tiles = torch.zeros(groups, k_tiles, _tile_bytes(format), dtype=torch.uint8, device=device)
     rows = torch.zeros(groups * GROUP_ROWS, 2, dtype=torch.int32, device=device)
-    rows[:, 0].view(torch.float32).fill_(1.0)
+    if not rows.is_meta:  # There torch would run it in Python, at more than the cost of packing a small layer.
+        tensor_scales(rows).fill_(1.0)
     return tiles, rows
 
 

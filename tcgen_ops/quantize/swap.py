@@ -62,7 +62,9 @@ def finished_parameters(
         for matrix, weight in result.weights.items():
             ready[matrix.key][matrix] = weight
             if len(ready[matrix.key]) == len(matrices := wanted[matrix.key]):
-                yield matrices, QuantizedWeight.concatenate(list(map(ready.pop(matrix.key).__getitem__, matrices)))
+                whole = QuantizedWeight.concatenate(list(map(ready.pop(matrix.key).__getitem__, matrices)))
+                whole.check_values()
+                yield matrices, whole
 
 
 def packed_layer(
@@ -72,11 +74,11 @@ def packed_layer(
     dtype: torch.dtype,
     activation_bits: int,
 ) -> FP4Linear | FP4GroupedLinear:
-    """The layer for one parameter's matrices, whose rows `weight` holds, on its device. It shares `bias`."""
+    """The layer for a parameter's matrices, whose rows the checked `weight` holds, on its device. It shares `bias`."""
     sizes = weight.in_features, weight.out_features // len(matrices)
     make = FP4Linear if matrices[0].expert is None else partial(FP4GroupedLinear, len(matrices))
     layer = make(*sizes, False, "meta", dtype, weight.format, activation_bits)
-    layer.set_weight(weight)
+    layer.set_checked_weight(weight)
     if bias is not None:
         layer.bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias)
     return layer

@@ -14,7 +14,7 @@ from transformers import AutoModel, PreTrainedModel
 
 import tcgen_ops
 from tcgen_ops.checkpoint import CheckpointError
-from tcgen_ops.hf import running
+from tcgen_ops.hf import running, sources
 from tcgen_ops.hf.checking import check
 from tests.tiny import all_tensors, edit_config, edit_tensors, logits, tiny_model
 
@@ -96,6 +96,14 @@ def test_a_bad_tensor(edit, words, folder):
     assert_refused(folder, *words)
 
 
+def test_layers_that_threads_read_ahead_are_loaded_and_refused_alike(folder, monkeypatch, device):
+    expected = logits(tcgen_ops.from_pretrained(folder, device_map=device))
+    monkeypatch.setattr(sources, "_WORTH_A_THREAD", 64 * 64)  # All but k and v.
+    assert logits(tcgen_ops.from_pretrained(folder, device_map=device)).equal(expected)
+    edit_tensors(folder, lambda t: first_byte(0x7F)(t[f"{EXPERT}.weight_scale"]))
+    assert_refused(folder, EXPERT, "NaN")
+
+
 def group(config):
     return config["quantization_config"]["config_groups"]["group_0"]
 
@@ -122,7 +130,10 @@ def replaced_by(**quantization):
         (lambda c: c["quantization_config"].update(config_groups=3), "malformed"),
         (lambda c: c["quantization_config"].update(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24"),
         (lambda c: group(c)["weights"].update(group_size=32), "contradicts"),
+        (lambda c: group(c)["weights"].update(group_size="16"), 'group_size must be a number, not "16"'),
+        (lambda c: group(c)["weights"].update(num_bits="4"), 'num_bits must be a number, not "4"'),
         (lambda c: group(c)["weights"].update(type="int"), "4-bit int"),
+        (replaced_by(quant_method="modelopt", quant_algo="NVFP4", group_size="16"), 'not "16"'),
         (replaced_by(quant_method="modelopt", quant_algo="MXFP4"), "says mxfp4"),
         (replaced_by(quant_method="modelopt", quant_algo="NVFP4_SVD"), "NVFP4_SVD"),
         (replaced_by(quant_method="modelopt", quant_algo="NVFP4", group_size=32), "group_size 32"),
