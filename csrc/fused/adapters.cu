@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kReduceThreads, 4)
 // operands.
 template <Dtype kDtype, Dtype kWeights>
 __global__ void __launch_bounds__(kExpandThreads)
-    expand_kernel(const bool, const __grid_constant__ Adapted p, const Rows rows) {
+    expand_kernel(const __grid_constant__ Adapted p, const Rows rows) {
   __shared__ uint32_t gates[kExpandThreads / 2][kTokens / 2];
   const int parts = p.gate ? 2 : 1, run = kExpandThreads / parts, part = threadIdx.x / run,
             own = threadIdx.x % run;
@@ -135,11 +135,16 @@ void run_adapters(const Card& card, const Adapted& adapted, const Rows& rows, vo
   const Launch reduce{.grid = dim3(adapted.ranks, token_tiles), .threads = kReduceThreads, .stream = stream},
       expand{.grid = dim3(ceil_div(outputs, kExpandThreads), token_tiles),
              .threads = kExpandThreads,
+             .overlap = card.code_sm >= 90,
              .stream = stream};
   select_dtype(rows.dtype, [&](auto dtype) {
     select<Dtype::kFp32, dtype()>(adapted.fp32 ? Dtype::kFp32 : dtype(), [&](auto weights) {
       launch_chained<reduce_kernel<dtype(), weights()>>(card, reduce, rows.x, adapted, rows);
-      launch_chained<expand_kernel<dtype(), weights()>>(card, expand, adapted.reduced, adapted, rows);
+      // To the chain this is a GEMM: it releases the next kernel after its wait, and writes one output.
+      const Link link(stream);
+      raise_smem_limit<expand_kernel<dtype(), weights()>>();
+      launch<expand_kernel<dtype(), weights()>>(expand, adapted, rows);
+      link.close(rows.out);
     });
   });
 }
