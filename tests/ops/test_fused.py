@@ -96,6 +96,8 @@ def test_adapters(dtype, wide, rows, n, k, activation, places):
     y, x = torch.randn(rows, n).to(dtype), torch.randn(rows, k).to(dtype)
     adapters = random_adapters(k, torch.float32 if wide else dtype, *places)
     given, exact = on_gpu((y, x, adapters)), tree_map_only(torch.Tensor, torch.Tensor.double, (y, x, adapters))
+    if not fused.fits(given[0]):
+        pytest.skip("this card's code has no kernels for bf16")
     assert fused._has_adapter_kernels(*given)
     expected = fused.adapt(*exact).to(dtype)
     assert_rounds_alike(fused.adapt(*given), expected, ulps=1)
