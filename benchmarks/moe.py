@@ -5,8 +5,6 @@ python -m benchmarks.moe [--model qwen3-30b-a3b gpt-oss-20b] [--tokens 1 16 256 
 
 import argparse
 import copy
-import statistics
-import time
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +13,7 @@ import torch
 
 from benchmarks.kernels import check
 from benchmarks.peers import Humming
-from benchmarks.timing import Call, Replay, microseconds
+from benchmarks.timing import Call, Replay, median_seconds, microseconds
 from tcgen_ops.formats import FORMATS
 from tcgen_ops.hf import shapes
 
@@ -61,18 +59,6 @@ def routings(config: Any, experts: int, tokens: int) -> list[tuple[torch.Tensor,
     return inputs
 
 
-def eager_microseconds(calls: Sequence[Call]) -> float:
-    times = []
-    for _ in range(3):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for call in calls:
-            call()
-        torch.cuda.synchronize()
-        times.append(1e6 * (time.perf_counter() - start) / len(calls))
-    return statistics.median(times)
-
-
 def waits_for_the_host(call: Call) -> bool:
     """Such a call cannot be captured, and a failed capture would spoil the later ones."""
     call()
@@ -89,7 +75,7 @@ def waits_for_the_host(call: Call) -> bool:
 def best_microseconds(layer: Any, inputs: Sequence[tuple[torch.Tensor, ...]]) -> tuple[float, float]:
     """Replayed from a graph where that is possible; and eager."""
     calls = [partial(layer, *arguments) for arguments in inputs]
-    eager = eager_microseconds(calls)
+    eager = 1e6 * median_seconds([lambda: [call() for call in calls]], 3)[0] / len(calls)
     return eager if waits_for_the_host(calls[0]) else microseconds([Replay(calls)])[0], eager
 
 

@@ -5,15 +5,13 @@ left out. The calibration stops after its first block, since a model's last bloc
 """
 
 import argparse
-import time
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks import timing
 from tcgen_ops import Calibrated, formats
 from tcgen_ops.cli import options
 from tcgen_ops.hf import shapes
@@ -24,14 +22,6 @@ from tcgen_ops.quantize.search import search_scales
 TIMED_BLOCKS = 2
 
 
-def seconds(device: torch.device, work: Callable[[], Any]) -> tuple[float, Any]:
-    synchronize = partial(torch.get_device_module(device).synchronize, device)
-    synchronize()
-    start, result = time.perf_counter(), work()
-    synchronize()
-    return time.perf_counter() - start, result
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--format", choices=formats.FORMATS, default="nvfp4")
@@ -40,6 +30,8 @@ def main() -> None:
     options.add_device(parser)
     args = parser.parse_args()
     device = args.device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # The clock waits for the current one.
     config = shapes.config_of("llama-3.1-8b")
     blocks, config.num_hidden_layers = config.num_hidden_layers, TIMED_BLOCKS
     for width in ("hidden_size", "intermediate_size", "vocab_size", "head_dim"):
@@ -60,18 +52,18 @@ def main() -> None:
                 weight.to("cpu")
 
     search()
-    took = seconds(device, search)[0] / TIMED_BLOCKS
+    took = timing.seconds(search) / TIMED_BLOCKS
     print(f"search      {took:.2f} s a block; {blocks} blocks: {took * blocks:.0f} s", flush=True)
 
     quantize_block, block_seconds = Pipeline._quantize, []
 
     def timed(*arguments: Any) -> Any:
-        took, result = seconds(device, partial(quantize_block, *arguments))
-        block_seconds.append(took)
-        return result
+        results = []
+        block_seconds.append(timing.seconds(lambda: results.append(quantize_block(*arguments))))
+        return results[0]
 
     with patch.object(Pipeline, "_quantize", timed):
-        took, _ = seconds(device, lambda: next(Calibrated(tokens=args.tokens, progress=False)(job)))
+        took = timing.seconds(lambda: next(Calibrated(tokens=args.tokens, progress=False)(job)))
     (block,) = block_seconds
     # This counts the embedding's and the head's share of the preparation many times over.
     preparing = (took - block) / TIMED_BLOCKS

@@ -42,7 +42,9 @@ def disassembly(target):
 def gemms(target):
     """The SASS of each GEMM, by (is MXFP4, variant)."""
     found = {name: re.search(r"gemm\w+FormatE(\d)ELi(\d)", name) for name in disassembly(target)}
-    return {(match[1] == "1", int(match[2])): disassembly(target)[name] for name, match in found.items() if match}
+    code = {(match[1] == "1", int(match[2])): disassembly(target)[name] for name, match in found.items() if match}
+    assert len(code) == TARGETS[target][2]
+    return code
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -67,7 +67,9 @@ def offered(format, dtype, bits, *shape):
 def results(weight, x, bits=16):
     """The output of a variety of plans."""
     packed, n = layout.pack(weight.to("cuda")), weight.out_features
-    for plan in variety(offered(weight.format, x.dtype, bits, len(x), n, x.shape[1]), extra=2):
+    plans = variety(offered(weight.format, x.dtype, bits, len(x), n, x.shape[1]), extra=2)
+    assert plans
+    for plan in plans:
         yield plan.name, ops.run_plan(plan.name, x.cuda(), *packed, None, n).cpu()
 
 
