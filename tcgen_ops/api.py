@@ -37,13 +37,14 @@ def quantize_model(
     check_activation_bits(activation_bits)
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_model takes a torch.nn.Module, got {type(model).__name__}")
-    if isinstance(model, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())):
+    inner = getattr(model, "_orig_mod", model)  # torch.compile's wrapper would hide a transformers model.
+    if isinstance(inner, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())):
         from tcgen_ops.hf.in_place import quantize_pretrained
 
-        selection = quantize_pretrained(model, format, activation_bits, ignore or (), method, quantize_head)
+        selection = quantize_pretrained(inner, format, activation_bits, ignore or (), method, quantize_head)
     else:
-        selection = select(model, ignore or (), quantize_head)
-        quantize_in_place(model, selection, format, activation_bits, method)
+        selection = select(inner, ignore or (), quantize_head)
+        quantize_in_place(inner, selection, format, activation_bits, method)
     log_skipped(selection.skipped)
-    model.fp4_skipped = selection.skipped  # type: ignore[assignment]
+    inner.fp4_skipped = selection.skipped  # type: ignore[assignment]
     return model

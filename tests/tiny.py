@@ -108,6 +108,10 @@ def all_tensors(folder):
     return {key: t for path in folder.glob("model*.safetensors") for key, t in load_file(path).items()}
 
 
+def contents(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
 def assert_same_tensors(first, second):
     assert first.keys() == second.keys()
     for key, tensor in first.items():

@@ -15,6 +15,7 @@ from torch import Tensor
 WEIGHTS_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
 CONFIG_NAME = "config.json"
+ADAPTER_CONFIG_NAME = "adapter_config.json"
 MODELOPT_CONFIG_NAME = "hf_quant_config.json"
 # Configs, tokenizers, chat templates, model code and terms of use: everything that belongs beside the weights.
 COMPANION_PATTERNS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
@@ -116,7 +117,8 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(path, framework="pt")
     except SafetensorError as error:
-        raise CheckpointError(f"{path} is truncated or is not a safetensors file ({error})") from None
+        size = path.stat().st_size  # A clone without Git LFS has about 130 bytes here.
+        raise CheckpointError(f"{path} is truncated or is not a safetensors file ({size} bytes; {error})") from None
 
 
 def _entry(path: Path, key: str, header: Any) -> Entry:
@@ -150,12 +152,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def locate(name: str | os.PathLike[str], subfolder: str = "", weights: bool = True, **hub_options: Any) -> Path:
     """The folder `name`, or that of the hub model `name` after fetching what is needed of it."""
-    if (folder := Path(name).expanduser()).exists():
+    if (folder := Path(name).expanduser()).is_file():
+        raise FileNotFoundError(f"{name} is a file; name the model's folder")
+    if folder.exists():
         folder /= subfolder
     else:
         folder = _download(os.fspath(name), subfolder, weights, hub_options)
     if not (folder / CONFIG_NAME).is_file():
-        raise FileNotFoundError(f"{name} is not a model folder: it has no {CONFIG_NAME}")
+        adapter = ", only an adapter; merge that into its model first" * (folder / ADAPTER_CONFIG_NAME).exists()
+        raise FileNotFoundError(f"{name} is not a model folder: it has no {CONFIG_NAME}{adapter}")
     return folder
 
 

@@ -87,4 +87,8 @@ class Checkpoint:
         for first, *others in (scales.values() for scales in siblings.values()):
             if others:
                 found.append(f"{files.where(first)} differs from {others[0]}; vLLM fuses these layers under one scale")
+        packed = {sibling_key(stored.layer): stored.layer for stored in self.stored.values()}
+        for key in self.shapes:
+            if key not in self.stored and (sibling := packed.get(sibling_key(key.removesuffix(".weight")))):
+                found.append(f"{files.where(key)} is dense, but {sibling} is not; vLLM fuses these layers")
         return found

@@ -68,7 +68,7 @@ def copy_companions(source: Path, folder: Path) -> None:
     """Copy the tokenizer, configs and the like, but nothing that describes the source's weights."""
     for pattern in (*COMPANION_PATTERNS, "additional_chat_templates/*.jinja"):
         for path in source.glob(pattern):
-            if path.is_file() and not path.name.endswith(".index.json"):
+            if path.is_file() and not (path.name.startswith(".") or path.name.endswith(".index.json")):
                 target = folder / path.relative_to(source)
                 target.parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, target)

@@ -41,10 +41,11 @@ def run(args: argparse.Namespace) -> int:
     model = running.load_packed(
         args.model, args.device, reference.dtype, args.activation_bits, args.format, False, args.trust_remote_code
     )
+    running.check_can_generate(model, windows.shape[1], 0)
     bits = min((layer.activation_bits for layer in model.modules() if isinstance(layer, PackedModule)), default=16)
     with evaluation.inputs_rounded(model, windows.shape[1]) as simulated:
-        scores = evaluation.compare(model, reference, windows, progress=True)
         losses = evaluation.layer_losses(model, reference, windows[:_RANKING_WINDOWS]) if args.worst else {}
+        scores = evaluation.compare(model, reference, windows, progress=True)
     worst = dict(list(losses.items())[: args.worst])
     if args.json:
         options.print_json(asdict(scores) | {"activation_bits": bits, "simulated": bool(simulated), "worst": worst})

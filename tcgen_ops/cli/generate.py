@@ -25,7 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tcgen_ops.hf import running
 
-    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    try:
+        prompt = sys.stdin.read().removeprefix("\ufeff") if args.prompt == "-" else args.prompt
+        prompt.encode()  # Python lets bad bytes in as surrogates, which no tokenizer takes.
+    except UnicodeError:
+        raise ValueError("the prompt is not UTF-8 text") from None
     if not prompt:
         raise ValueError("the prompt is empty")
     if not 0 <= args.temperature < float("inf"):

@@ -49,6 +49,8 @@ def _check(checkpoint: Checkpoint, report: Report, trust_remote_code: bool) -> N
     report.bytes = sum(entry.nbytes for entry in files.entries.values())
     report.activation_bits = sorted({checkpoint.activation_bits(k) for k, s in checkpoint.stored.items() if s.format})
     report.warnings = checkpoint.concerns()
+    if concern := models.ignored_settings(checkpoint.folder):
+        report.warnings.append(concern)
     counts: Counter[str] = Counter()
     for stored in checkpoint.stored.values():
         sound = is_plainly_sound(stored, files)

@@ -66,18 +66,20 @@ def _simulate(layer: Any, x: Tensor, offsets: Tensor | None = None) -> Tensor:
     return torch.cat([F.linear(*each) for each in zip(parts, weights, biases, strict=True)]).to(x.dtype)
 
 
-def log_probabilities(model: Any, window: Tensor) -> Tensor:
+def _log_probabilities(model: Any, window: Tensor) -> Tensor:
     """For each token but the first."""
     return model(input_ids=window[None].to(model.device), use_cache=False).logits[0, :-1].float().log_softmax(-1)
 
 
-def score(windows: Tensor, reference: Iterator[Tensor], quantized: Iterator[Tensor]) -> Scores:
-    """From each window's `log_probabilities` under both models."""
+@torch.no_grad()
+def compare(model: Any, reference: Any, windows: Tensor, progress: bool = False) -> Scores:
+    ours, theirs = (each.config.get_text_config().vocab_size for each in (model, reference))
+    if ours != theirs:
+        raise ValueError(f"the models have vocabularies of {ours} and {theirs} tokens")
     rows = []
-    for window, theirs, ours in zip(windows, reference, quantized, strict=True):
-        if ours.shape != theirs.shape:
-            raise ValueError(f"the models have vocabularies of {ours.shape[1]} and {theirs.shape[1]} tokens")
-        theirs, targets = theirs.to(ours.device), window[1:].to(ours.device)
+    for window in tqdm(windows, desc="Evaluating", unit=" windows", disable=not progress):
+        ours = _log_probabilities(model, window)
+        theirs, targets = _log_probabilities(reference, window).to(ours.device), window[1:].to(ours.device)
         kl = (theirs.exp() * (theirs - ours)).where(theirs > -torch.inf, 0).sum(-1).mean()
         agreement = (ours.argmax(-1) == theirs.argmax(-1)).float().mean()
         rows.append(torch.stack([kl, F.nll_loss(ours, targets), F.nll_loss(theirs, targets), agreement]))
@@ -86,14 +88,6 @@ def score(windows: Tensor, reference: Iterator[Tensor], quantized: Iterator[Tens
     kl, loss, reference_loss, agreement = table.mean(0)
     return Scores(
         windows[:, 1:].numel(), float(kl), error, float(loss.exp()), float(reference_loss.exp()), float(agreement)
-    )
-
-
-@torch.no_grad()
-def compare(model: Any, reference: Any, windows: Tensor, progress: bool = False) -> Scores:
-    shown = tqdm(windows, desc="Evaluating", unit=" windows", disable=not progress)
-    return score(
-        windows, (log_probabilities(reference, w) for w in shown), (log_probabilities(model, w) for w in windows)
     )
 
 
@@ -108,6 +102,8 @@ def layer_losses(model: nn.Module, reference: Any, windows: Tensor) -> dict[str,
         if name in originals and isinstance(layer, FP4Experts):
             stand_ins[name] = layer
         elif name in originals and isinstance(layer, FP4Linear):
+            if layer.weight.numel() != originals[name].weight.numel():
+                raise ValueError(f"{name} has another size in the reference, so that is not this model's original")
             stand_ins[name] = _unfolded(layer, originals[name])
     watched: list[tuple[str, Tensor, Tensor]] = []
 

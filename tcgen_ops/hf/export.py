@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from tcgen_ops.checkpoint import CheckpointError, writer
 from tcgen_ops.checkpoint.dialects import RECORD_KEY, find_quantization_config
-from tcgen_ops.checkpoint.files import CONFIG_NAME, TensorFiles, locate, read_json
+from tcgen_ops.checkpoint.files import ADAPTER_CONFIG_NAME, CONFIG_NAME, TensorFiles, locate, read_json
 from tcgen_ops.checkpoint.validation import check_finite
 from tcgen_ops.formats import Format, get_format
 from tcgen_ops.hf import models
@@ -40,7 +40,7 @@ def quantize_checkpoint(
     out: str | os.PathLike[str],
     format: str | Format = "nvfp4",
     activation_bits: int = 4,
-    ignore: Iterable[str] = (),
+    ignore: Iterable[str] | None = None,
     *,
     method: str | Method | None = None,
     calibration: Text | None = None,
@@ -62,13 +62,19 @@ def quantize_checkpoint(
         method = replace(method, resume_folder=method.resume_folder or steps, progress=progress and method.progress)
         progress = False  # It shows its own.
     with writer.new_folder(out, overwrite) as staged:
-        config = read_json(locate(source, weights=False, revision=revision) / CONFIG_NAME)
+        folder = locate(source, weights=False, revision=revision)
+        config = read_json(folder / CONFIG_NAME)
+        if (folder / ADAPTER_CONFIG_NAME).exists():
+            raise CheckpointError(
+                f"{source} holds an adapter beside the model, which would be lost; "
+                f"merge it first, or remove {ADAPTER_CONFIG_NAME} to quantize the model without it"
+            )
         if find_quantization_config(config):
             raise CheckpointError(f"{source} is already quantized: its {CONFIG_NAME} has a quantization_config")
         folder = locate(source, revision=revision)
         files = TensorFiles.in_folder(folder)
         model = models.skeleton(models.read_config(folder, trust_remote_code)[0], folder, trust_remote_code)
-        plan = Plan.for_files(model, get_model_conversion_mapping(model), files, format, ignore, quantize_head)
+        plan = Plan.for_files(model, get_model_conversion_mapping(model), files, format, ignore or (), quantize_head)
         check_dense(plan.names, folder)
 
         if isinstance(method, Calibrated) and method.text is not None and method.tokenizer is None:

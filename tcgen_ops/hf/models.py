@@ -1,5 +1,7 @@
 """Builds transformers models without weights, and prepares them to receive packed layers."""
 
+import json
+import logging
 import re
 from collections.abc import Container, Iterable
 from pathlib import Path
@@ -8,11 +10,14 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from tcgen_ops.checkpoint import CheckpointError
 from tcgen_ops.checkpoint.dialects import CONFIG_KEYS
 from tcgen_ops.checkpoint.files import CONFIG_NAME, read_json
 from tcgen_ops.quantize import Matrix
+
+logger = logging.getLogger(__name__)
 
 _LAYER_COUNT = re.compile(r"(n|num|encoder|decoder)_(\w+_)?layers?")
 _MAX_LAYERS = 2048
@@ -25,6 +30,8 @@ def read_config(
     file = path / CONFIG_NAME if path.is_dir() else path
     content = read_json(file)
     try:
+        if fault := json_fault(file):
+            raise ValueError(fault)
         _check_depth(content)
         config, unused = AutoConfig.from_pretrained(
             path, trust_remote_code=trust_remote_code, return_unused_kwargs=True, **overrides
@@ -36,6 +43,21 @@ def read_config(
     except Exception as error:  # Each config class validates its fields in its own way.
         raise CheckpointError(f"{file}: {error}") from error
     return config, unused
+
+
+def json_fault(file: Path) -> str | None:
+    """Why transformers cannot read `file`, which it does not say. It takes no byte order mark, for instance."""
+    try:
+        json.loads(file.read_text(encoding="utf-8"))
+    except ValueError as error:
+        return f"transformers cannot read it as JSON in plain UTF-8 ({error})"
+    return None
+
+
+def ignored_settings(folder: Path) -> str | None:
+    """transformers passes over generation settings that it cannot read, the end tokens among them."""
+    file = folder / GENERATION_CONFIG_NAME
+    return f"{file} is ignored: {fault}" if file.is_file() and (fault := json_fault(file)) else None
 
 
 def _check_depth(content: dict[str, Any]) -> None:
@@ -69,6 +91,8 @@ def model_class(config: PreTrainedConfig) -> Any:
 
 def load(config: PreTrainedConfig, folder: Path, /, **options: Any) -> Any:
     """transformers' `from_pretrained`, less its habit of fetching and running kernels from the Hub unasked."""
+    if concern := ignored_settings(folder):
+        logger.warning("%s", concern)
     return model_class(config).from_pretrained(folder, **{"use_kernels": False} | options)
 
 

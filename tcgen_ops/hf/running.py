@@ -93,7 +93,12 @@ def load_tokenizer(name: str | os.PathLike[str], trust_remote_code: bool = False
     # Without files transformers makes an empty tokenizer, which gives nonsense rather than an error.
     if not any(path for pattern in ("tokenizer*", "vocab*", "*.model") for path in folder.glob(pattern)):
         raise FileNotFoundError(f"{name} has no tokenizer files")
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # Each of its files has a reader of its own, and few of them name the file.
+        files = (file for pattern in ("config.json", "*token*.json", "vocab.json") for file in folder.glob(pattern))
+        faults = (f"{file}: {fault}" for file in files if (fault := models.json_fault(file)))
+        raise ValueError(next(faults, f"{name}: transformers cannot load the tokenizer: {error!r}")) from error
 
 
 def reply(
@@ -102,7 +107,10 @@ def reply(
     """With `chat`, the prompt goes through the tokenizer's chat template if it has one. `stream` prints as it goes."""
     if chat and tokenizer.chat_template:
         messages = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        try:
+            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+        except Exception as error:  # Templates raise whatever they like.
+            raise ValueError(f"the model's chat template failed ({error}); --raw does without it") from error
     else:
         ids = tokenizer(prompt, return_tensors="pt")["input_ids"]
     check_can_generate(model, ids.shape[1], max_new_tokens)

@@ -51,6 +51,8 @@ class FP4Linear(PackedModule, nn.Linear):
         """Quantize `linear`, which is left as it is, with the best scale for each block."""
         if isinstance(linear, FP4Linear):
             raise ValueError(f"the layer is already quantized, to {linear.format.name}")
+        if not isinstance(linear, nn.Linear):  # A Conv1D would come out transposed, and an adapter would be lost.
+            raise TypeError(f"from_linear takes an nn.Linear, got {type(linear)}; for a model, use quantize_model")
         weight = ops.search(linear.weight, format)
         return cls.from_quantized(weight, linear.bias, linear.weight.dtype, activation_bits).train(linear.training)
 

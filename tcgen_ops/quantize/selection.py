@@ -108,6 +108,8 @@ def sibling_key(name: str) -> str:
 def select(model: nn.Module, ignore: Iterable[str] = (), quantize_head: bool = False, block: int = 1) -> Selection:
     """Choose from `model`, which may be on the meta device. `in_features` must be a multiple of `block`."""
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+    if odd := [pattern for pattern in patterns if not isinstance(pattern, str)]:
+        raise TypeError(f"ignore takes names, globs, or 're:' and a regular expression, got {odd[0]!r}")
     modules = dict(model.named_modules())
     if packed := next((name for name, module in modules.items() if isinstance(module, PackedModule)), None):
         raise ValueError(f"the model is already quantized: {packed} is packed")

@@ -1,6 +1,9 @@
+import io
 import json
 import runpy
+import shutil
 import sys
+from codecs import BOM_UTF8 as BOM
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -134,6 +137,7 @@ def test_doctor_full_reports_the_sweep_and_the_times(tcgen, monkeypatch, fault):
 
 def test_errors_are_one_message_and_a_status(tcgen, dense, tmp_path):
     assert "no config.json" in tcgen("quantize", tmp_path, tmp_path.with_name("elsewhere"), status=1)
+    assert "name the model's folder" in tcgen("check", dense / "config.json", status=1)
     assert "not a folder" in tcgen("generate", tmp_path / "absent", "w5", status=1)
     assert "exceed the context of 64" in tcgen("generate", dense, "w5", "--device", "cpu", status=1)
     assert "prompt is empty" in tcgen("generate", dense, "", status=1)
@@ -146,6 +150,46 @@ def test_errors_are_one_message_and_a_status(tcgen, dense, tmp_path):
     for path in tmp_path.glob("tokenizer*"):
         path.unlink()
     assert "no tokenizer" in tcgen("generate", tmp_path, "w5", status=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("config.json", BOM.__add__, ["config.json: ", "BOM"]),
+        ("tokenizer_config.json", BOM.__add__, ["tokenizer_config.json: ", "BOM"]),
+        ("tokenizer.json", lambda _: b"{}", ["cannot load the tokenizer"]),
+        ("chat_template.jinja", lambda _: b"{% if %}", ["chat template", "--raw"]),
+        ("model.safetensors", lambda _: b"version https://git-lfs", ["model.safetensors", "23 bytes"]),
+    ],
+)
+def test_a_file_that_transformers_cannot_read_is_named(tcgen, dense, tmp_path, name, change, words):
+    shutil.copytree(dense, tmp_path, dirs_exist_ok=True)
+    (tmp_path / name).write_bytes(change((dense / name).read_bytes()))
+    message = tcgen("generate", tmp_path, "w5", "--max-new-tokens", 1, status=1)
+    assert all(word in message for word in words), message
+
+
+def test_generation_settings_that_transformers_passes_over_are_reported(tcgen, dense, tmp_path, caplog):
+    tcgen("quantize", dense, tmp_path, "--method", "rtn")
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": 7,}')
+    assert "generation_config.json is ignored" in tcgen("check", tmp_path)
+    tcgen_ops.from_pretrained(tmp_path)
+    assert "generation_config.json is ignored" in caplog.text
+
+
+def test_check_warns_of_a_dense_layer_that_engines_would_fuse(tcgen, dense, tmp_path):
+    tcgen("quantize", dense, tmp_path, "--method", "rtn", "--ignore", "layers.1.*.q_proj", "--ignore", "o_proj")
+    (warning,) = tcgen("check", tmp_path, "--json")["warnings"]
+    assert "layers.1.self_attn.q_proj.weight is dense" in warning
+
+
+def test_a_prompt_on_standard_input(tcgen, dense, monkeypatch):
+    def generate(content, *flags, status=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content), "utf-8", "surrogateescape"))
+        return tcgen("generate", dense, "-", "--raw", "--max-new-tokens", 2, *flags, status=status)
+
+    assert generate(BOM + b"w5 w6\r\n", "--json")["prompt_tokens"] == 2
+    assert "not UTF-8" in generate("w5".encode("utf-16"), status=1)
 
 
 def test_scripts_are_the_commands(dense, tmp_path, monkeypatch, capsys):

@@ -21,7 +21,8 @@ def test_scores_match_plain_pytorch(device):
     theirs, ours = (logits(model)[:, :-1].flatten(0, 1).log_softmax(-1) for model in (original, packed))
     assert scores.predictions == 16
     assert scores.kl == pytest.approx(float(F.kl_div(ours, theirs, reduction="batchmean", log_target=True)), rel=1e-2)
-    assert scores.perplexity == pytest.approx(float(F.nll_loss(ours, INPUT_IDS[:, 1:].flatten()).exp()), rel=1e-3)
+    for found, predicted in ((scores.perplexity, ours), (scores.reference_perplexity, theirs)):
+        assert found == pytest.approx(float(F.nll_loss(predicted, INPUT_IDS[:, 1:].flatten()).exp()), rel=1e-3)
     assert scores.top1_agreement == float((ours.argmax(1) == theirs.argmax(1)).float().mean())
     assert evaluation.compare(original, original, INPUT_IDS).kl == 0
 
@@ -99,3 +100,10 @@ def test_the_command_lists_the_layers_that_lose_most(tmp_path, capsys):
     assert "4 bits, simulated" in capsys.readouterr().out
     assert main([*command, str(tmp_path / "fp4")]) == 1
     assert "name the 16-bit original" in capsys.readouterr().err
+    for settings, cause in (({"hidden_size": 32}, "not this model's original"), ({"vocab_size": 120}, "101 and 120")):
+        tiny_model(num_hidden_layers=3, **settings).save_pretrained(tmp_path / "original")
+        assert main([*command, str(tmp_path / "original")]) == 1
+        assert cause in capsys.readouterr().err
+    tiny_model("bert").save_pretrained(tmp_path / "encoder")
+    assert main(["eval", str(tmp_path / "encoder"), *command[2:], str(tmp_path / "original")]) == 1
+    assert "does not generate" in capsys.readouterr().err

@@ -17,17 +17,13 @@ from tcgen_ops import FP4Config, FP4Linear, quantize_checkpoint
 from tcgen_ops.checkpoint import writer
 from tcgen_ops.quantize import Result
 from tcgen_ops.quantize.methods import round_to_nearest
-from tests.tiny import all_tensors, distance, edit_tensors, logits, tiny_model
+from tests.tiny import all_tensors, contents, distance, edit_tensors, logits, tiny_model
 
 
 @pytest.fixture
 def dense(tmp_path):
     tiny_model(dtype=torch.bfloat16).save_pretrained(tmp_path / "dense")
     return tmp_path / "dense"
-
-
-def listing(folder):
-    return {path: path.read_bytes() if path.is_file() else None for path in folder.rglob("*")}
 
 
 @contextmanager
@@ -99,6 +95,7 @@ def test_companions_are_copied_and_other_weights_are_not(dense, tmp_path):
         "LICENSE",
         "pytorch_model.bin",
         "x.safetensors",
+        "._config.json",
     ):
         (dense / name).write_text(name)
     quantize_checkpoint(dense, out := tmp_path / "new" / "out")
@@ -112,7 +109,7 @@ def test_an_existing_folder_is_replaced_only_if_asked_and_only_if_it_is_a_model(
     quantize_checkpoint(dense, tmp_path / "out", shard_bytes=20_000)
     (tmp_path / "photos").mkdir()
     (tmp_path / "photos/cat.jpg").write_text("cat")
-    before = listing(tmp_path)
+    before = contents(tmp_path)
     with pytest.raises(FileExistsError, match="--overwrite"):
         quantize_checkpoint(dense, tmp_path / "out")
     with pytest.raises(FileExistsError, match="not a model folder"):
@@ -120,7 +117,7 @@ def test_an_existing_folder_is_replaced_only_if_asked_and_only_if_it_is_a_model(
     for out in (dense, tmp_path):
         with pytest.raises(ValueError, match="replace the source"):
             quantize_checkpoint(dense, out, overwrite=True)
-    assert listing(tmp_path) == before
+    assert contents(tmp_path) == before
     quantize_checkpoint(dense, tmp_path / "out", "mxfp4", overwrite=True)
     assert [path.name for path in (tmp_path / "out").glob("model*")] == ["model.safetensors"]
 
@@ -153,16 +150,32 @@ def test_a_quantized_model_is_refused_on_every_route(dense, tmp_path):
         AutoModelForCausalLM.from_pretrained(tmp_path / "out", quantization_config=FP4Config())
 
 
+def test_an_adapter_is_not_dropped_silently(dense, tmp_path):
+    (dense / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="holds an adapter"):
+        quantize_checkpoint(dense, tmp_path / "out")
+    (dense / "config.json").unlink()
+    with pytest.raises(FileNotFoundError, match="only an adapter"):
+        quantize_checkpoint(dense, tmp_path / "out")
+
+
+def test_a_model_in_torch_compiles_wrapper_saves_as_a_checkpoint(tmp_path):
+    wrapped = torch.compile(tiny_model(), backend="eager")
+    assert tcgen_ops.quantize_model(wrapped) is wrapped and "lm_head" in wrapped.fp4_skipped
+    wrapped.save_pretrained(tmp_path)
+    assert logits(tcgen_ops.from_pretrained(tmp_path)).equal(logits(tcgen_ops.quantize_model(tiny_model())))
+
+
 def test_a_full_disk_loses_nothing_and_leaves_nothing(dense, tmp_path):
     quantize_checkpoint(dense, tmp_path / "out", "mxfp4")
     model = tcgen_ops.quantize_model(tiny_model())
-    before = listing(tmp_path)
+    before = contents(tmp_path)
     for name in ("out", "new"):
         with pytest.raises(OSError, match=f"{name}: .*File too large"), room_for(20_000):
             quantize_checkpoint(dense, tmp_path / name, overwrite=True, progress=False)
         with pytest.raises(OSError, match=f"{name}: .*File too large"), room_for(20_000):
             model.save_pretrained(tmp_path / name)
-    assert listing(tmp_path) == before
+    assert contents(tmp_path) == before
 
 
 def test_a_killed_run_is_cleared_and_a_live_one_is_respected(dense, tmp_path):

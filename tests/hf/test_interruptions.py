@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 import tcgen_ops
 from tcgen_ops.checkpoint import CheckpointError
 from tcgen_ops.cli import main
-from tests.killing import contents, killed_at
-from tests.tiny import INPUT_IDS, logits, tiny_model
+from tests.killing import killed_at
+from tests.tiny import INPUT_IDS, contents, logits, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from tcgen_ops import FP4Linear, formats
 from tcgen_ops.ops import matmul
@@ -297,6 +298,8 @@ def test_bad_arguments_are_named():
         FP4Linear.from_linear(linear, activation_bits=6)
     with pytest.raises(ValueError, match="already quantized"):
         FP4Linear.from_linear(FP4Linear.from_linear(linear))
+    with pytest.raises(TypeError, match="Conv1D"):
+        FP4Linear.from_linear(Conv1D(8, 8))
     linear.weight.data[0, 0] = torch.nan
     with pytest.raises(ValueError, match="NaN"):
         FP4Linear.from_linear(linear)

@@ -25,6 +25,18 @@ def test_marks_and_line_ends_change_nothing(tmp_path, newline, encoding):
     assert text.read_documents(save(tmp_path / "a.JSONL", records + newline + " ", encoding)) == LINES
 
 
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+def test_an_export_of_datasets_has_a_record_a_line_and_may_have_nulls(tmp_path, name):
+    assert text.read_documents(save(tmp_path / name, '{"text":"a"}\n{"text":null}\n{"text":"b"}\n')) == ["a", "b"]
+
+
+def test_a_text_in_place_of_a_path_or_a_list_is_explained():
+    with pytest.raises(FileNotFoundError, match="as a list"):
+        text.read_documents("Words, and no file's name. " * 40)
+    with pytest.raises(TypeError, match="not a mapping"):
+        text.read_documents({"text": LINES})
+
+
 def test_chats_go_through_the_template(tmp_path):
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
     sharegpt = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "yo"}]

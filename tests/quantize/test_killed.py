@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import tcgen_ops
-from tests.killing import contents, killed_at
-from tests.tiny import tiny_model
+from tests.killing import killed_at
+from tests.tiny import contents, tiny_model
 
 
 def quantize(source, folder):

@@ -94,6 +94,7 @@ def test_a_bad_weight_is_named_and_changes_nothing(bad):
         (mlp, {"activation_bits": 6}, "4, 8 or 16"),
         (mlp, {"method": "magic"}, "magic"),
         (mlp, {"ignore": ["re:("]}, "regular expression"),
+        (mlp, {"ignore": [nn.Linear]}, "ignore takes names"),
     ],
 )
 def test_bad_requests(make, options, message):
@@ -110,6 +111,16 @@ def test_a_method_may_change_other_parameters_but_must_cover_the_job():
     assert quantize_model(mlp(), method=method)[0].bias.eq(7).all()
     with pytest.raises(RuntimeError, match="no weights for 0"):
         quantize_model(mlp(), method=lambda job: [])
+
+
+def test_a_methods_unsound_weights_are_refused():
+    def method(job):
+        for result in round_to_nearest(job):
+            next(iter(result.weights.values())).scales.fill_(0x7F)
+            yield result
+
+    with pytest.raises(ValueError, match="NaN or negative"):
+        quantize_model(mlp(), method=method)
 
 
 def test_plain_pytorch_use_imports_no_transformers_and_starts_no_cuda():

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ Text = str | os.PathLike[str] | Sequence[Any]
 
 _TEXT_KEYS = ("text", "content")
 _CHAT_KEYS = ("messages", "conversations")
+_TWO_RECORDS = re.compile(r"\s*\{.*\}\s*\n\s*\{")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 # No tokenizer needs more than this on average, so no more is tokenized for each token wanted.
 _MAX_CHARACTERS_PER_TOKEN = 16
@@ -26,30 +28,35 @@ def describe(text: Text) -> str:
 
 
 def read_documents(text: Text) -> list[Document]:
-    """A file named `.jsonl` or `.ndjson` has a record a line, and `.json` a list; any other is plain text."""
-    if not isinstance(text, str | os.PathLike):
-        documents = [_document(record, f"item {number}") for number, record in enumerate(text)]
+    if isinstance(text, Mapping):
+        raise TypeError("the text must be a file's path or a list of texts or chats, not a mapping")
+    if isinstance(text, str | os.PathLike):
+        documents = _read_file(Path(text).expanduser())
     else:
-        path = Path(text).expanduser()
-        try:
-            content = path.read_text(encoding="utf-8-sig")
-        except UnicodeDecodeError as error:
-            raise ValueError(
-                f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8"
-            ) from None
-        if path.suffix.lower() in (".jsonl", ".ndjson"):
-            lines = {f"{path}, line {n}": line for n, line in enumerate(content.split("\n"), 1) if line.strip()}
-            documents = [_document(_parse(line, where), where) for where, line in lines.items()]
-        elif path.suffix.lower() == ".json" and content.strip():
-            parsed = _parse(content, str(path))
-            records = parsed if isinstance(parsed, list) else [parsed]
-            documents = [_document(record, f"{path}, item {number}") for number, record in enumerate(records)]
-        else:
-            documents = [content]
+        documents = [_document(record, f"item {number}") for number, record in enumerate(text)]
     documents = [document for document in documents if (document.strip() if isinstance(document, str) else document)]
     if not documents:
         raise ValueError(f"{describe(text)} is empty")
     return documents
+
+
+def _read_file(path: Path) -> list[Document]:
+    """A file named `.jsonl` or `.ndjson` has a record a line, `.json` that or a list; any other is plain text."""
+    if not os.path.exists(path):
+        raise FileNotFoundError(f"there is no file {str(path)[:200]!r}; in Python, give texts themselves as a list")
+    try:
+        content = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text ({error.reason} at byte {error.start}); save it as UTF-8") from None
+    if path.suffix.lower() not in (".json", ".jsonl", ".ndjson"):
+        return [content]
+    # `datasets` writes a record a line under either name.
+    if path.suffix.lower() == ".json" and content.strip() and not _TWO_RECORDS.match(content):
+        parsed = _parse(content, str(path))
+        records = parsed if isinstance(parsed, list) else [parsed]
+        return [_document(record, f"{path}, item {number}") for number, record in enumerate(records)]
+    lines = {f"{path}, line {n}": line for n, line in enumerate(content.split("\n"), 1) if line.strip()}
+    return [_document(_parse(line, where), where) for where, line in lines.items()]
 
 
 def _parse(content: str, where: str) -> Any:
@@ -63,7 +70,8 @@ def _document(record: Any, where: str) -> Document:
     if isinstance(record, dict) and "role" in record:
         record = [record]
     elif isinstance(record, dict):
-        record = next((record[key] for key in _CHAT_KEYS + _TEXT_KEYS if record.get(key) is not None), None)
+        known = [record[key] for key in _CHAT_KEYS + _TEXT_KEYS if key in record]
+        record = next((value for value in known if value is not None), "") if known else None
     if isinstance(record, str):
         return record
     if isinstance(record, list) and all(
