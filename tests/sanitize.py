@@ -81,6 +81,9 @@ def main():
                     plan
                 )
                 runs += 1
+    long_rows = Trial(Case("nvfp4", torch.float16, 18, 40, 8300, activation_bits=8), device)  # A cluster rounds each.
+    for plan in long_rows.plans()[:1]:
+        long_rows.run(plan)
     for format in formats.FORMATS:
         matrix = torch.randn(33, 70, device=device)
         for weight in (ops.quantize(matrix, format), ops.search(matrix, format)):

@@ -16,7 +16,8 @@ __device__ __forceinline__ void add_bits(float (&total)[4], uint4 bits) {
 struct Team {
   int index;  // among the CTA's teams
   int way, ways;
-  int cta = 0, ctas = 1;
+  int cta = 0;
+  Divisor ctas = 1;
   int first_rank = 0, rank_step = 1;  // the CTAs' ranks in the cluster
   uint32_t barrier = 0;               // for several CTAs: the team's own mbarrier, expecting one arrival
 };
@@ -34,10 +35,10 @@ class Reducer {
  public:
   // Only the first `used` units count. `inbox` has the same offset in every CTA and takes `inbox_bytes`.
   __device__ __forceinline__ Reducer(const Team& team, int used, uint32_t inbox) : team_(team), used_(used) {
-    const int ctas = kCluster ? team.ctas : 1;
+    const int ctas = kCluster ? int(team.ctas) : 1;
     parts_ = team.ways * ctas;
-    own_units_ = kCluster ? divide_small(used - team.cta + ctas - 1, ctas) : used;
-    const int slots = kCluster ? divide_small(used + ctas - 1, ctas) : used;
+    own_units_ = kCluster ? team.ctas.divide(used - team.cta + ctas - 1) : used;
+    const int slots = kCluster ? team.ctas.divide(used + ctas - 1) : used;
     inbox += team.index * slots * parts_ * kUnitBytes + threadIdx.x % 32 * 16;
     send_ = inbox + (team.cta * team.ways + team.way) * kUnitBytes;
     receive_ = inbox + team.way * parts_ * kUnitBytes;
@@ -51,7 +52,7 @@ class Reducer {
   template <class Finish>
   __device__ __forceinline__ void run(const float (&sums)[kUnits * kFragments][4], int threads,
                                       Finish finish) {
-    const int ctas = kCluster ? team_.ctas : 1;
+    const int ctas = kCluster ? int(team_.ctas) : 1;
 #pragma unroll
     for (int unit = 0, owner = 0; unit < kUnits; ++unit) {
       if (unit > 0 && unit >= used_) break;
@@ -76,20 +77,29 @@ class Reducer {
 #pragma unroll 1
     for (int slot = team_.way; slot < own_units_;
          slot += team_.ways, receive_ += team_.ways * parts_ * kUnitBytes) {
-      float totals[kFragments][4] = {};
       constexpr int kAtOnce = 8 / kFragments;
-#pragma unroll 1
-      for (int first = 0; first < parts_; first += kAtOnce) {
+      // Adding to -0 changes nothing, so the compiler drops the first additions.
+      float totals[kFragments][4];
+#pragma unroll
+      for (int i = 0; i < 4 * kFragments; ++i) totals[i / 4][i % 4] = -0.0f;
+      const auto add_parts = [&](int first) {
 #pragma unroll
         for (int i = 0; i < kAtOnce * kFragments; ++i) {
-          const uint4 bits = ptx::ld_shared_v4(receive_ + first * kUnitBytes + i * kFragmentBytes,
-                                               first + i / kFragments < parts_);
+          const uint32_t address = receive_ + first * kUnitBytes + i * kFragmentBytes;
+          const uint4 bits = i < kFragments ? ptx::ld_shared_v4(address)
+                                            : ptx::ld_shared_v4(address, first + i / kFragments < parts_);
           add_bits(totals[i % kFragments], bits);
         }
-      }
+      };
+      add_parts(0);
+#pragma unroll 1
+      for (int first = kAtOnce; first < parts_; first += kAtOnce) add_parts(first);
       finish(slot * ctas + team_.cta, totals);
     }
   }
+
+  // Within `finish`: the shared memory of a unit that this warp has just read, and is free to use.
+  __device__ __forceinline__ uint32_t spent() const { return receive_ - threadIdx.x % 32 * 16; }
 
  private:
   Team team_;

@@ -25,11 +25,12 @@ struct Load {
 
   Load(const Card& card, const Shape& shape) : experts(1), rows_each(shape.m) {
     constexpr float kMemoryEfficiency = 0.93f;
-    constexpr float kRoundingLaunchUs = 0.906;
+    constexpr float kRoundingLaunchUs = 0.883;
     constexpr float kSerialLaunchUs = 2.3f;    // where kernels cannot overlap
     constexpr float kRoundingWavesUs = 0.958;  // more, if the rows are too many to start early
-    constexpr float kRoundingUsPerLongK =
-        0.00035;  // for each k by which a row is too long to start beside a GEMM
+    // For each k by which a row is too long for one CTA beside a GEMM, if it stays whole and if it is cut.
+    constexpr float kRoundingUsPerLongK = 0.00035;
+    constexpr float kRoundingCutUsPerLongK = 3.3e-05;
     constexpr float kRoundingBytes = 2.66;
     if (shape.experts > 1) {
       experts = shape.experts * (1 - std::pow(1 - 1.0f / shape.experts, shape.m));
@@ -40,10 +41,12 @@ struct Load {
     const float weights =
         experts * ceil_div(shape.n, kGroupRows) * shape.k_tiles() * tile_bytes(shape.format);
     memory_us = (weights + 2.0f * shape.m * (shape.n + shape.k)) / bytes_per_us;
-    rounding_us = (card.code_sm >= 90 ? kRoundingLaunchUs : kSerialLaunchUs) +
-                  kRoundingUsPerLongK * std::max(shape.k - kMaxRowBesideGemm, 0) +
-                  kRoundingWavesUs * (shape.m > kEarlyRowsPerSm * card.sms) +
-                  kRoundingBytes * shape.m * shape.k / bytes_per_us;
+    const bool is_cut = card.code_sm >= 90 && rounding_ctas(shape.m, shape.k, card.sms) > 1;
+    rounding_us =
+        (card.code_sm >= 90 ? kRoundingLaunchUs : kSerialLaunchUs) +
+        (is_cut ? kRoundingCutUsPerLongK : kRoundingUsPerLongK) * std::max(shape.k - kMaxRowBesideGemm, 0) +
+        kRoundingWavesUs * (shape.m > kEarlyRowsPerSm * card.sms) +
+        kRoundingBytes * shape.m * shape.k / bytes_per_us;
   }
 
   float token_tiles(int tokens) const { return experts * ceil_ratio(rows_each, tokens); }

@@ -14,12 +14,17 @@ int fit_stages(int unit, int useful, int limit, auto bytes) {
   return stages;
 }
 
-float stream_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan) {
+float stream_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan,
+                          bool alone) {
   constexpr float kGapUs = 1.13;
+  constexpr float kAloneUs = 0.502;
+  constexpr float kAloneMemoryUs = 1.5;
+  constexpr float kFinishUsPerWay = 0.00464;
+  constexpr float kShallowUsPerLap = 0.378;
   constexpr float kSplitUs = 0.47;
   constexpr float kFinishUsPerBlock = 0.0536;
-  constexpr float kStepClocks = 447;
-  constexpr float kStepClocksPerBlock = 99.5;
+  constexpr float kStepClocks = 546.5;
+  constexpr float kStepClocksPerBlock = 65;
   constexpr float kLoneWarp = 1.5;
   constexpr float kFourWarps = 0.947;
   constexpr float kSmBytesPerClock = 42.9;
@@ -33,8 +38,8 @@ float stream_microseconds(const Card& card, const Shape& shape, const Load& load
             k_tiles = ceil_div(shape.k_tiles(), plan.split_k);
   const float ctas = ceil_div(shape.n, plan.rows) * load.token_tiles(plan.tokens) * plan.split_k;
   const float per_sm = ceil_ratio(ctas, card.cluster_sms[plan.split_k - 1]);
-  const float resident = std::min(per_sm, 2.0f), depth = ceil_ratio(resident * groups * plan.ways, 4);
-  const float step = (kStepClocks + kStepClocksPerBlock * blocks) *
+  const float resident = std::min(per_sm, 2.0f - alone), depth = ceil_ratio(resident * groups * plan.ways, 4);
+  const float step = (kStepClocks + kStepClocksPerBlock * (blocks - 1)) *
                      std::max(depth * (depth > 2 ? kFourWarps : 1), kLoneWarp);
   const float multiplying = ceil_div(k_tiles, plan.ways) * step;
   const int bytes =
@@ -43,45 +48,53 @@ float stream_microseconds(const Card& card, const Shape& shape, const Load& load
   const float issuing = k_tiles * (kIssueClocks + kIssueClocksPerCopy * groups) / stage_tiles;
   const float loading =
       std::max(resident * k_tiles * bytes / kSmBytesPerClock, kRingLatencyClocks * (k_tiles - held) / held);
+  // With one stage for each way, nothing is loaded while they multiply.
+  const float stalls_us =
+      blocks > 1 && held == plan.ways ? kShallowUsPerLap * (ceil_div(k_tiles, held) - 1) : 0;
+  const float finish_us = kFinishUsPerBlock * blocks +
+                          kFinishUsPerWay * plan.ways * plan.split_k * (blocks - 1) +
+                          kSplitUs * std::log2(plan.split_k);
   const float cta_us = overlapped(overlapped(multiplying, issuing), loading) / card.clock_mhz + kGapUs +
-                       kFinishUsPerBlock * blocks + kSplitUs * std::log2(plan.split_k);
-  const float busy_us = (per_sm + kOddRound * (per_sm > 2)) / resident * cta_us + kPairedUs * (per_sm >= 2);
-  const float memory_us = load.memory_us * (1 + kWideSlowdown * std::max(blocks - 2, 0));
+                       kAloneUs * alone + stalls_us + finish_us;
+  const float busy_us =
+      (per_sm + kOddRound * (per_sm > 2 && !alone)) / resident * cta_us + kPairedUs * (resident > 1);
+  const float memory_us = alone ? load.memory_us + kAloneMemoryUs
+                                : load.memory_us * (1 + kWideSlowdown * std::max(blocks - 2, 0));
   // The ring decouples the two, so they overlap better than elsewhere.
   return std::sqrt(overlapped(double(busy_us) * busy_us, double(memory_us) * memory_us));
 }
 
 float wgmma_microseconds(const Card& card, const Shape& shape, const Load& load, const Plan& plan,
                          bool persistent, bool sharing) {
-  constexpr float kStartUs = 0.302;
-  constexpr float kSharingGainUs = 0.481;
-  constexpr float kSharingSlowdown = 0.0274;
-  constexpr float kLargeClusterUs = 0.119;
-  constexpr float kWaitingShare = 0.115;
-  constexpr float kLoneLastWave = 0.427;
-  constexpr float kTensorClocksPerToken = 1.81;
-  constexpr float kClocksPerToken = 0.569;
-  constexpr float kLoneClocksPerToken = 0.305;
-  constexpr float kDecode16Clocks = 180;
-  constexpr float kDecode8Clocks = 250;
-  constexpr float kLone16Clocks = 333;
-  constexpr float kLone8Clocks = 435;
-  constexpr float kIdleSmGain = 0.1;
-  constexpr float kInflowBytesPerClock = 99.4;
-  constexpr float kMulticastGain = 0.643;
-  constexpr float kMulticastUs = 2.25;
-  constexpr float kStageLatencyClocks = 1880;
-  constexpr float kStoreClocks = 1500;
-  constexpr float kStoreClocksPerToken = 9.3;
-  constexpr float kInboxClocks = 2120;
-  constexpr float kInboxClocksPerToken = 7.46;
-  constexpr float kRemoteClocksPerToken = 22;
-  constexpr float kRestartClocks = 5530;
-  constexpr float kClocksPerPart = 355;
-  constexpr float kClocksPerLine = 0.461;
-  constexpr float kAddPartsUs = 2.08;
-  constexpr float kAddUsPerPart = 0.175;
-  constexpr float kAddUsPerMegabyte = 0.477;
+  constexpr float kStartUs = 0.438;
+  constexpr float kSharingGainUs = 0.479;
+  constexpr float kSharingSlowdown = 0.0406;
+  constexpr float kLargeClusterUs = 0.0977;
+  constexpr float kWaitingShare = 0.0454;
+  constexpr float kLoneLastWave = 0.429;
+  constexpr float kTensorClocksPerToken = 1.76;
+  constexpr float kClocksPerToken = 0.664;
+  constexpr float kLoneClocksPerToken = 0.546;
+  constexpr float kDecode16Clocks = 163;
+  constexpr float kDecode8Clocks = 238;
+  constexpr float kLone16Clocks = 291;
+  constexpr float kLone8Clocks = 370;
+  constexpr float kIdleSmGain = 0.0187;
+  constexpr float kInflowBytesPerClock = 152;
+  constexpr float kMulticastGain = 0.487;
+  constexpr float kMulticastUs = 2.04;
+  constexpr float kStageLatencyClocks = 1440;
+  constexpr float kStoreClocks = 1610;
+  constexpr float kStoreClocksPerToken = 10.2;
+  constexpr float kInboxClocks = 1930;
+  constexpr float kInboxClocksPerToken = 7.93;
+  constexpr float kRemoteClocksPerToken = 23;
+  constexpr float kRestartClocks = 4660;
+  constexpr float kClocksPerPart = 305;
+  constexpr float kClocksPerLine = 0.611;
+  constexpr float kAddPartsUs = 1.49;
+  constexpr float kAddUsPerPart = 0.216;
+  constexpr float kAddUsPerMegabyte = 0.415;
   const bool fp8 = plan.kernel == Kernel::kWgmmaFp8;
   const int cluster = plan.split_k * plan.multicast, slots = card.cluster_sms[cluster - 1] / cluster;
   const float tiles = ceil_div(shape.n, plan.rows * plan.multicast) * load.token_tiles(plan.tokens);
@@ -140,29 +153,38 @@ void offer_stream(const Card& card, const Shape& shape, const Offer& offer) {
   const Load load(card, shape);
   const int tokens = round_up(int(ceil_ratio(load.rows_each, ceil_ratio(load.rows_each, 32))), 8);
   if (load.rows_each > 64 || shape.k % 64 || !fits_grid_y(shape, tokens)) return;
+  const int half = half_of_smem(card.smem_bytes);
+  // With fewer tokens memory is the limit, and the next kernel's early loads are worth more than warps.
+  const bool may_be_alone = tokens > 16 && shape.m <= tokens && !shape.experts;
+  const auto offer_stages = [&](Plan plan, bool alone) {
+    const int stage_tiles = stream_stage_tiles(plan.rows, plan.ways),
+              warps = plan.rows / kGroupRows * plan.ways;
+    const auto bytes = [&](int stages) {
+      return StreamSmem(shape.format, plan.rows, stream_box_tokens(shape.m, tokens), plan.ways, plan.split_k,
+                        stages)
+          .total;
+    };
+    plan.stages = fit_stages(plan.ways / stage_tiles, ceil_div(shape.k_tiles(), plan.split_k * stage_tiles),
+                             alone ? card.smem_bytes : half, bytes);
+    const bool shares = warps <= stream_sharing_warps(tokens) && bytes(plan.stages) <= half;
+    if (!plan.stages || plan.ways % stage_tiles || shares == alone) return;
+    plan.microseconds = stream_microseconds(card, shape, load, plan, alone);
+    offer(plan);
+  };
   for (int groups = 1; groups <= 8; ++groups) {
-    for (int warps = 8; warps <= stream_max_warps(tokens); warps += 4)
-      for (const int split : {1, 2, 4}) {
-        if (split > shape.k_tiles() || !card.cluster_sms[split - 1] ||
-            (warps > 8 && warps / groups == 8 / groups))
-          break;
-        Plan plan{.kernel = Kernel::kStream,
-                  .rows = groups * kGroupRows,
-                  .tokens = tokens,
-                  .split_k = split,
-                  .ways = warps / groups};
-        const int stage_tiles = stream_stage_tiles(plan.rows, plan.ways);
-        plan.stages =
-            fit_stages(plan.ways / stage_tiles, ceil_div(shape.k_tiles(), split * stage_tiles),
-                       half_of_smem(card.smem_bytes), [&](int stages) {
-                         return StreamSmem(shape.format, plan.rows, stream_box_tokens(shape.m, tokens),
-                                           plan.ways, split, stages)
-                             .total;
-                       });
-        if (!plan.stages) continue;
-        plan.microseconds = stream_microseconds(card, shape, load, plan);
-        offer(plan);
+    for (int warps = 8; warps <= (may_be_alone ? kStreamMaxWarps : stream_sharing_warps(tokens));
+         warps += 4) {
+      if (warps > 8 && warps / groups == (warps - 4) / groups) continue;
+      for (int split = 1; split <= std::min(4, shape.k_tiles()) && card.cluster_sms[split - 1]; split *= 2) {
+        const Plan plan{.kernel = Kernel::kStream,
+                        .rows = groups * kGroupRows,
+                        .tokens = tokens,
+                        .split_k = split,
+                        .ways = warps / groups};
+        offer_stages(plan, false);
+        if (may_be_alone) offer_stages(plan, true);
       }
+    }
   }
 }
 

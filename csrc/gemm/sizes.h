@@ -19,6 +19,12 @@ inline constexpr int kEarlyRowsPerSm = 4;
 // The longest row whose rounding CTA finds registers beside a GEMM's.
 inline constexpr int kMaxRowBesideGemm = 8192;
 
+// The CTAs that round a row: a cluster for a longer one, if all can then start early.
+TCGEN_SHARED_FN int rounding_ctas(int m, int k, int sms) {
+  const int ctas = ceil_div(k, kMaxRowBesideGemm);
+  return ctas <= 4 && int64_t(m) * ctas <= kEarlyRowsPerSm * sms ? ctas : 1;
+}
+
 TCGEN_SHARED_FN int weight_stage_bytes(Format format, int rows) {
   return rows / kGroupRows * tile_bytes(format);
 }
@@ -40,17 +46,18 @@ struct TiledSmem {
 // The most shared memory with which two CTAs fit on an SM, each of which reserves another 1 KiB.
 TCGEN_SHARED_FN int half_of_smem(int smem_bytes) { return (smem_bytes - 1024) / 2; }
 
-// The multiplying warps of a stream CTA, two of which must fit in an SM's registers.
-TCGEN_SHARED_FN int stream_max_warps(int tokens) { return tokens == 8 ? 12 : 8; }
+// The multiplying warps of a stream CTA, if two CTAs are to fit in an SM's registers, and if one is.
+TCGEN_SHARED_FN int stream_sharing_warps(int tokens) { return tokens == 8 ? 12 : 8; }
+inline constexpr int kStreamMaxWarps = 16;
 
 // The k tiles in a stream stage: about four tiles of weights in all, or the loader could not keep up.
 TCGEN_SHARED_FN int stream_stage_tiles(int rows, int ways) {
   return std::min(ways, rows <= 32 ? 4 : rows <= 64 || ways == 4 ? 2 : 1);
 }
 
-// The tokens that a stream CTA loads. Any other count would read with bank conflicts.
+// The tokens that a stream CTA loads. Other counts would read with bank conflicts.
 TCGEN_SHARED_FN int stream_box_tokens(int m, int tokens) {
-  return m == 1 ? 1 : std::min(round_up(m, 4), tokens);
+  return m < 4 ? m : std::min(round_up(m, 4), tokens);
 }
 
 // Byte offsets. A stage holds inputs, then weights. The inbox overlays all but the barriers.
@@ -111,7 +118,7 @@ struct WgmmaSmem {
         brief_scales(brief_tops + rows),
         brief_bytes(brief_scales + (fp8 ? round_up(tokens, kStoreTokens) * 4 : 0)),
         barriers(briefs + (persistent ? kBriefs : 1) * brief_bytes),
-        total(barriers + (stages + kBriefs) * 16 + rows / 16 * 8) {}
+        total(barriers + (stages + 2 * kBriefs) * 16 + rows / 16 * 8) {}
 };
 
 }  // namespace tcgen

@@ -3,7 +3,8 @@
 // A CTA takes half of an SM, so the next layer's CTA moves in beside it. The one that streams releases the
 // next kernel as it nears its last weights, and the next fills its ring while this one finishes. Requests
 // are paced: only a little more is in flight than memory latency needs, because the loads on the critical
-// path (the input, the output, the end of the kernel) queue behind all of it.
+// path (the input, the output, the end of the kernel) queue behind all of it. Above 16 tokens, multiplying
+// can take longer than reading, and a plan may give that overlap up for the warps and the ring of a whole SM.
 //
 // Roles: the last two warps load weights and inputs, and the others multiply with mma.sync, which needs fewer
 // instructions per weight than wgmma. A stage is `stage_tiles` k tiles. Each of the CTA's 32-row groups has a
@@ -35,7 +36,9 @@ struct Params {
   CUtensorMap input;
   Problem problem;
   StreamSmem smem;
-  int groups, ways, split_k, stages;
+  int groups, ways;
+  Divisor split_k;
+  int stages;
   int stage_tiles, box_tokens;
   int in_flight;  // stages of weights
   bool weights_ready;
@@ -119,13 +122,13 @@ __device__ __forceinline__ void multiply(const Params& p, const Problem& problem
   const Decoder decoders[2] = {rows.decoder<Decoder>(0), rows.decoder<Decoder>(1)};
   Reducer<true, kTokenBlocks, 2> reducer(team, ceil_div(work.tokens.size(), 8), smem);
 
-  // Lanes 1 and 2 of each four take the second half of their chunk first, which frees all reads of bank
-  // conflicts.
-  const int swapped = (chunk ^ chunk >> 1) & 1;
+  // Two lanes of each four take the second half of their chunk first, which frees all reads of bank
+  // conflicts. Which two depends on where the swizzle puts a token's second line.
+  const int swapped = (chunk ^ (p.box_tokens % 8 ? 0 : chunk >> 1)) & 1;
   const int turn = divide_small(team.way, p.stage_tiles), turns = divide_small(p.ways, p.stage_tiles),
             tile = team.way - turn * p.stage_tiles;
   // Inputs lie as [64 k][token] in swizzled lines of 128 bytes.
-  const int line = (2 * tile + chunk / 2) * p.box_tokens + row;
+  const int line = (2 * tile + chunk / 2) * p.box_tokens + min(row, p.box_tokens - 1);
   const auto [group, first] = first_strip(problem, team.index);
   const uint32_t tiles = smem + p.smem.weights + (group * p.stage_tiles + tile) * kTileBytes;
   const StripSteps strip_steps(problem, p.stage_tiles * kTileBytes);
@@ -145,7 +148,7 @@ __device__ __forceinline__ void multiply(const Params& p, const Problem& problem
     const uint2 words[] = {ptx::ld_shared_v2(scales + stage),
                            ptx::ld_shared_v2(scales + stage + strip_steps.scales)};
     ptx::mbarrier_wait(inputs_full(p, ring), ring.lap());
-#pragma unroll(kTokenBlocks <= 2 ? 2 : 1)
+#pragma unroll
     for (int step = 0; step < 2; ++step) {
       uint2 held[4];
 #pragma unroll
@@ -180,7 +183,7 @@ __device__ __forceinline__ void multiply(const Params& p, const Problem& problem
 }
 
 template <Dtype kDtype, Format kFormat, int kTokens, bool kGated>
-__global__ void __launch_bounds__(32 * (stream_max_warps(kTokens) + kLoaderWarps), 2)
+__global__ void __maxnreg__(65536 / 64 / (stream_sharing_warps(kTokens) + kLoaderWarps) / 8 * 8)
     stream_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   const Problem problem = specialized<kGated>(p.problem);
@@ -245,12 +248,13 @@ void run_stream(const Call& call) {
   // A crowd upsets the even placing of CTAs, and an SM that gets two of them takes nearly twice as
   // long. Asking for just over half of its shared memory rules that out.
   const bool one_per_sm = call.follows_crowd && grid.x * grid.y <= call.card.cluster_sms[plan.split_k - 1];
-  const Launch how{.grid = grid,
-                   .threads = 32 * (groups * plan.ways + kLoaderWarps),
-                   .smem_bytes = one_per_sm ? half_of_smem(call.card.smem_bytes) + 128 : p.smem.total,
-                   .cluster = plan.split_k,
-                   .overlap = true,
-                   .stream = call.stream};
+  const Launch how{
+      .grid = grid,
+      .threads = 32 * (groups * plan.ways + kLoaderWarps),
+      .smem_bytes = std::max(p.smem.total, one_per_sm ? half_of_smem(call.card.smem_bytes) + 128 : 0),
+      .cluster = plan.split_k,
+      .overlap = true,
+      .stream = call.stream};
   select_dtype(problem.dtype, [&](auto dtype) {
     select_format(format, [&](auto format) {
       select<8, 16, 24, 32>(plan.tokens, [&](auto tokens) {

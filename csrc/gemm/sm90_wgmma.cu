@@ -9,7 +9,7 @@
 // both operands. Wide 16-bit tiles take two stages for one, and the weights arrive with the first.
 //   stage full   each loader's expect_tx, then the bytes of all copies
 //   stage empty  every consumer warp of each CTA that shares the input
-//   brief full   the briefing threads
+//   brief full   the briefing threads; again, on a second barrier, for what the epilogue needs
 //   brief empty  the consumer threads, once the tile is stored
 //
 // A cluster is `split_k` x `multicast` CTAs. Those with one K range take neighbouring row tiles and each load
@@ -126,7 +126,6 @@ __device__ __forceinline__ void consume(const Params& p, uint8_t* memory, Ring r
   const int way = uniform(divide_small(warp, p.rows / 16)), strip = warp - way * (p.rows / 16);
   const int row = 16 * strip + threadIdx.x % 32 / 4;
   Multiplier<C> multiplier(p, Walk(p).k_part * p.multicast, smem, ring, strip, way);
-  ptx::griddepcontrol_wait();
 
   for (int turn = 0;; ptx::mbarrier_arrive(briefs.empty_barrier()), briefs.advance()) {
     briefs.wait_full();
@@ -139,6 +138,8 @@ __device__ __forceinline__ void consume(const Params& p, uint8_t* memory, Ring r
     multiplier.run(sums, {{.top_scale = brief.top_scales[row]}, {.top_scale = brief.top_scales[row + 8]}},
                    k_tiles, tokens);
 
+    // This also says that the previous kernel has ended.
+    ptx::mbarrier_wait(epilogue_barrier(briefs), briefs.lap());
     if (!p.tma_store) return reduce_tile<C>(p, brief, sums, smem, strip, way);
     const Work work = *brief.work;
     if (work.slot >= 0) {
@@ -174,7 +175,8 @@ __global__ void __launch_bounds__(C::kMaxThreads, C::kCtasPerSm)
     for (int stage = warp; stage < p.stages; stage += consumer_warps + 4)
       ring.init_stage(stage, 2, strips * p.multicast);
     if (warp < strips) ptx::mbarrier_init(team_barrier(p, ptx::shared_address(smem), warp), 1);
-    if (warp >= consumer_warps + 2) briefs.init_stage(warp % 2, kBriefingThreads, 32 * consumer_warps);
+    // The two stages past the ring's end lend their full barriers to the epilogue.
+    if (warp >= consumer_warps) briefs.init_stage(warp % 4, kBriefingThreads, 32 * consumer_warps);
     ptx::fence_mbarrier_init();
   }
   if (p.multicast > 1) ptx::barrier_cluster_arrive_relaxed();

@@ -9,7 +9,7 @@ namespace tcgen::cuda::hopper {
 
 // After the barriers of the stages and of the briefs.
 __device__ __forceinline__ uint32_t team_barrier(const Params& p, uint32_t smem, int strip) {
-  return smem + p.smem.barriers + (p.stages + WgmmaSmem::kBriefs) * Ring::kBytesPerStage + 8 * strip;
+  return smem + p.smem.barriers + (p.stages + 2 * WgmmaSmem::kBriefs) * Ring::kBytesPerStage + 8 * strip;
 }
 
 // Stores a warpgroup's buffer where TMA cannot: if it is gated, or its last tokens are another tile's.
@@ -29,6 +29,22 @@ __device__ __forceinline__ void store_by_threads(const Problem& problem, Range t
   for (int token = threadIdx.x % 128 / 8; token < tokens.size(); token += 16)
     store_outputs<true>(problem, tokens.begin + token, first_row + threadIdx.x % 8 * 8,
                         staged(token, threadIdx.x % 8));
+}
+
+// The outputs of 16 tokens, as stmatrix takes them.
+template <class C>
+__device__ __forceinline__ uint4 narrow_blocks(const float (*sums)[4], RowTerms low, RowTerms high,
+                                               const float* input_scales, int block, Dtype dtype) {
+  uint32_t pairs[2][2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const float2 scale =
+        C::kFp8 ? reinterpret_cast<const float2*>(input_scales)[4 * (block + i) + threadIdx.x % 4]
+                : float2{1, 1};
+    pairs[i][0] = narrow_pair(low.apply(sums[i][0], scale.x), low.apply(sums[i][1], scale.y), dtype);
+    pairs[i][1] = narrow_pair(high.apply(sums[i][2], scale.x), high.apply(sums[i][3], scale.y), dtype);
+  }
+  return {pairs[0][0], pairs[0][1], pairs[1][0], pairs[1][1]};
 }
 
 // A warpgroup transposes its 64 rows through shared memory, a few tokens at a time, and TMA stores them.
@@ -56,21 +72,13 @@ __device__ __forceinline__ void store_tile(const Params& p, const Work& work, co
 #pragma unroll
   for (int round = 0; round < kRounds; ++round) {
     if (round > 0 && round >= rounds) break;
-    uint32_t pairs[kBlocks][2];
+    uint4 outputs[kBlocks / 2];
 #pragma unroll
-    for (int i = 0; i < kBlocks; ++i) {
-      const int index = round * kBlocks + i;
-      const float2 scale =
-          C::kFp8 ? reinterpret_cast<const float2*>(input_scales)[4 * index + lane % 4] : float2{1, 1};
-      const float (&block)[4] = sums[index];
-      pairs[i][0] = narrow_pair(low.apply(block[0], scale.x), low.apply(block[1], scale.y), kDtype);
-      pairs[i][1] = narrow_pair(high.apply(block[2], scale.x), high.apply(block[3], scale.y), kDtype);
-    }
+    for (int i = 0, block = round * kBlocks; i < kBlocks / 2; ++i, block += 2)
+      outputs[i] = narrow_blocks<C>(sums + block, low, high, input_scales, block, kDtype);
 #pragma unroll
-    for (int i = 0; i < kBlocks; i += 2) {
-      ptx::stmatrix_x4_trans(buffer(round) + i * 8 * 128 + lane_offset,
-                             {pairs[i][0], pairs[i][1], pairs[i + 1][0], pairs[i + 1][1]});
-    }
+    for (int i = 0; i < kBlocks / 2; ++i)
+      ptx::stmatrix_x4_trans(buffer(round) + i * 16 * 128 + lane_offset, outputs[i]);
     ptx::fence_proxy_async();
     // One barrier says both that this buffer is written and that the next one has been read.
     if (leader) ptx::cp_async_bulk_wait_group_read<WgmmaSmem::kStoreBuffers - 2>();
@@ -106,19 +114,36 @@ __device__ __forceinline__ void reduce_tile(const Params& p, const Brief& brief,
   const Walk walk(p);
   const Team team{
       strip, way, p.ways, walk.k_part, p.split_k, walk.pair_rank, p.multicast, team_barrier(p, smem, strip)};
-  const Work& work = *brief.work;
-  const Output<1> output(p.problem, work.tokens, work.first_row + 16 * strip,
-                         brief.terms[16 * strip + threadIdx.x % 16], C::kFp8 ? p.problem.dtype : C::kDtype);
-  Reducer<true, C::kTokens / 8 / kUnit, kUnit> reducer(team, ceil_div(work.tokens.size(), 8 * kUnit), smem);
+  const Range tokens = brief.work->tokens;
+  Reducer<true, C::kTokens / 8 / kUnit, kUnit> reducer(team, ceil_div(unsigned(tokens.size()), 8 * kUnit),
+                                                       smem);
   p.split_k > 1 || p.multicast > 1 ? ptx::barrier_cluster_wait() : ptx::bar_sync(1, threads);
+  const unsigned lane = threadIdx.x % 32;
+  const RowTerms low = brief.terms[16 * strip + lane / 4], high = brief.terms[16 * strip + lane / 4 + 8];
+  const int first_row = brief.work->first_row + 16 * strip + lane % 2 * 8;
+  // The outputs are transposed where their parts lay, after which two lanes hold a token's 16.
+  const auto place = [](unsigned token, unsigned half) {
+    return ((token / 8 * 16 + half * 12) ^ token % 8) * 16;
+  };
+  const uint32_t written = place(lane / 16 * 8 + lane % 8, lane / 8 % 2), read = place(lane / 2, lane % 2);
   reducer.run(sums, threads, [&](int unit, const auto& totals) {
-    output.write([&](auto store) {
+    const uint32_t buffer = reducer.spent();
+    uint4 outputs[kUnit / 2];
 #pragma unroll
-      for (int i = 0; i < kUnit; ++i) {
-        store(kUnit * unit + i, totals + i,
-              C::kFp8 ? fragment_scales(brief.input_scales, kUnit * unit + i) : float2{1, 1});
-      }
-    });
+    for (int i = 0; i < kUnit / 2; ++i)
+      outputs[i] = narrow_blocks<C>(totals + 2 * i, low, high, brief.input_scales, kUnit * unit + 2 * i,
+                                    C::kFp8 ? p.problem.dtype : C::kDtype);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kUnit / 2; ++i)
+      ptx::stmatrix_x4_trans(buffer + i * kFragmentBytes + written, outputs[i]);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kUnit / 2; ++i) outputs[i] = ptx::ld_shared_v4(buffer + i * kFragmentBytes + read);
+    const int token = tokens.begin + 8 * kUnit * unit + lane / 2;
+#pragma unroll
+    for (int i = 0; i < kUnit / 2; ++i)
+      if (token + 16 * i < tokens.end) store_outputs(p.problem, token + 16 * i, first_row, outputs[i]);
   });
 }
 

@@ -48,8 +48,9 @@ struct Walk {
 // consumers hold none of it in registers and never wait for global memory.
 struct Brief {
   Work* work;  // one without tokens is the last
-  RowTerms* terms;
   uint8_t* top_scales;
+  // Only the epilogue needs these, which may come from the previous kernel. They have a barrier of their own.
+  RowTerms* terms;
   float* input_scales;
 
   __device__ Brief(const Params& p, uint8_t* memory, const Ring& briefs) {
@@ -60,6 +61,10 @@ struct Brief {
   }
 };
 static_assert(sizeof(Work) <= 32);
+
+__device__ __forceinline__ uint32_t epilogue_barrier(const Ring& briefs) {
+  return briefs.full_barrier() + WgmmaSmem::kBriefs * Ring::kBytesPerStage;
+}
 
 template <class C>
 __device__ __forceinline__ void write_briefs(const Params& p, Walk walk, Work work, uint8_t* memory,
@@ -76,26 +81,28 @@ __device__ __forceinline__ void write_briefs(const Params& p, Walk walk, Work wo
     };
 #pragma unroll
     for (int i = 0; i < C::kMaxConsumers; ++i) rows[i].info = row_info(problem.weights, work.expert, row(i));
+    briefs.wait_empty();
+    const Brief brief(p, memory, briefs);
+    if (thread == 0) *brief.work = work;
+#pragma unroll
+    for (int i = 0; C::Decoder::kNeedsTopScale && i < C::kMaxConsumers && 64 * i < p.rows; ++i)
+      brief.top_scales[thread + 64 * i] = rows[i].info.top_scale;
+    ptx::mbarrier_arrive(briefs.full_barrier());
+
     ptx::griddepcontrol_wait();
 #pragma unroll
     for (int i = 0; i < C::kMaxConsumers; ++i) rows[i].bias = bias_bits(problem, work.expert, row(i));
 #pragma unroll
     for (int i = 0; C::kFp8 && i < kScales; ++i)
       scales[i] = p.input_scales[min(work.tokens.begin + thread + 64 * i, problem.m - 1)];
-
-    briefs.wait_empty();
-    const Brief brief(p, memory, briefs);
-    if (thread == 0) *brief.work = work;
 #pragma unroll
-    for (int i = 0; i < C::kMaxConsumers && 64 * i < p.rows; ++i) {
+    for (int i = 0; i < C::kMaxConsumers && 64 * i < p.rows; ++i)
       brief.terms[thread + 64 * i] = rows[i].template terms<typename C::Decoder>(problem.dtype);
-      if (C::Decoder::kNeedsTopScale) brief.top_scales[thread + 64 * i] = rows[i].info.top_scale;
-    }
 #pragma unroll
     for (int i = 0; C::kFp8 && i < kScales; ++i) {
       if (thread + 64 * i < p.tokens) brief.input_scales[thread + 64 * i] = scales[i];
     }
-    ptx::mbarrier_arrive(briefs.full_barrier());
+    ptx::mbarrier_arrive(epilogue_barrier(briefs));
     briefs.advance();
   } while (walk.next(p, work));
   if (!p.tma_store) return;

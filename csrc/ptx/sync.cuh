@@ -118,6 +118,15 @@ __device__ __forceinline__ void st_async_v4(uint32_t address, float4 v, uint32_t
       : "memory");
 }
 
+// As st_async_v4, but keeps the larger of the value and what is there.
+__device__ __forceinline__ void red_async_max(uint32_t address, uint32_t value, uint32_t barrier) {
+  asm volatile(
+      "red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.max.u32 [%0], %1, [%2];" ::"r"(
+          address),
+      "r"(value), "r"(barrier)
+      : "memory");
+}
+
 // Threads that have exited count as arrived.
 __device__ __forceinline__ void barrier_cluster_arrive() {
   asm volatile("barrier.cluster.arrive;" ::: "memory");

@@ -1,4 +1,4 @@
-// Rounds a row to E4M3 under one scale, in the order of k that Decoder8 produces. For a whole CTA.
+// Rounds a row to E4M3 under one scale, in the order of k that Decoder8 produces. For a whole CTA or cluster.
 #pragma once
 
 #include "common/decode.cuh"
@@ -31,19 +31,22 @@ inline int row_threads(int pieces, int pieces_each = kHeldPieces) {
 
 // A rounding kernel that follows a GEMM releases the next GEMM at once, which then sets itself up meanwhile.
 // But early CTAs all crowd onto the first SMs that have room. Short rows fit beside a GEMM's CTA, and hold an
-// SM to kEarlyRowsPerSm by each naming 16 of its 64 barriers. Long ones do not fit, and claim shared memory.
+// SM to kEarlyRowsPerSm by each naming 16 of its 64 barriers. Long ones do not fit, unless they are cut
+// among `ctas`, and claim shared memory.
 // Calls use(names_barriers, launch, early), where the first is an std::bool_constant.
 template <class Use>
-void plan_rounding(const Call& call, Use use) {
+void plan_rounding(const Call& call, Use use, int ctas = 1) {
   constexpr int kReservedBytes = 2048;
-  const int m = call.problem.m, threads = row_threads(call.problem.weights.k_tiles * (kTileK / 16));
+  const int m = call.problem.m,
+            threads = row_threads(ceil_div(call.problem.weights.k_tiles, ctas) * (kTileK / 16));
   const bool spreads = call.overlap() && rounds_in_one_wave(call),
-             is_long = call.problem.k > kMaxRowBesideGemm;
+             is_long = call.problem.k > ctas * kMaxRowBesideGemm;
   const int claim =
       spreads && is_long ? call.card.smem_bytes / (ceil_div(m, call.card.sms) + 1) + kReservedBytes : 0;
-  const Launch how{.grid = dim3(m),
+  const Launch how{.grid = dim3(m * ctas),
                    .threads = threads,
                    .smem_bytes = claim,
+                   .cluster = ctas,
                    .overlap = call.overlap(),
                    .stream = call.stream};
   select<false, true>(spreads && !is_long,
@@ -57,13 +60,26 @@ __device__ __forceinline__ void begin_rounding(bool early) {
   if (kNamesBarriers) ptx::bar_sync(15, blockDim.x);
 }
 
+// From each warp's value to the largest in the CTA.
+struct CtaMaximum {
+  __device__ __forceinline__ uint32_t operator()(uint32_t of_warp) const {
+#if __CUDA_ARCH__ >= 890
+    __shared__ uint32_t maxima[kMaxRowThreads / 32];
+    const int lane = threadIdx.x % 32;
+    if (lane == 0) maxima[threadIdx.x / 32] = of_warp;
+    __syncthreads();
+    of_warp = __reduce_max_sync(~0u, lane < blockDim.x / 32 ? maxima[lane] : 0);
+#endif
+    return of_warp;
+  }
+};
+
 // for_each_piece(use) calls use(index, piece) for this thread's pieces.
-template <Dtype kDtype, class ForEachPiece>
+template <Dtype kDtype, class ForEachPiece, class Maximum = CtaMaximum>
 __device__ __forceinline__ void round_row(ForEachPiece for_each_piece, int pieces, uint8_t* rounded,
-                                          float* scale) {
+                                          float* scale, Maximum maximum = {}) {
 #if __CUDA_ARCH__ >= 890
   constexpr float kMinAmax = 0x1p-116f;  // keeps the gain finite for a row of zeros
-  __shared__ uint32_t warp_maxima[kMaxRowThreads / 32];
   const auto widen = [](uint32_t pair, int half) {
     return half ? __high2float(Pair<kDtype>::vector(pair)) : __low2float(Pair<kDtype>::vector(pair));
   };
@@ -74,11 +90,7 @@ __device__ __forceinline__ void round_row(ForEachPiece for_each_piece, int piece
 #pragma unroll
     for (uint32_t pair : piece.pairs) top = __vmaxu2(top, pair & 0x7FFF7FFF);
   });
-  top = __reduce_max_sync(~0u, max(top & 0xFFFF, top >> 16));
-  const int lane = threadIdx.x % 32;
-  if (lane == 0) warp_maxima[threadIdx.x / 32] = top;
-  __syncthreads();
-  top = __reduce_max_sync(~0u, lane < blockDim.x / 32 ? warp_maxima[lane] : 0);
+  top = maximum(__reduce_max_sync(~0u, max(top & 0xFFFF, top >> 16)));
   float amax = widen(top, 0);
   if (amax < kMinAmax) amax = kMinAmax;
   const float gain = kE4m3Max / amax;

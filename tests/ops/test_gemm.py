@@ -32,6 +32,7 @@ SHAPES = (
     (2000, 1400, 256, 7),
     (2, 70000, 64),
     (70000, 8, 32),
+    (2, 200, 1088),
 )
 
 
@@ -40,11 +41,13 @@ def variety(plans, extra=12):
     shuffled = random.Random(len(plans)).sample(plans, len(plans))
 
     def variant(plan):
-        rows, tokens = plan.name.split()[1].split("x")
+        _, tile, _, ways, *_ = plan.name.split()
+        rows, tokens = tile.split("x")
         return (
             plan.kernel,
             tokens,
             plan.kernel == "mma_skinny" and rows,
+            plan.kernel == "mma_stream" and int(rows) // 32 * int(ways[1:]) > 12,
             *(part in plan.name for part in (" k1 w1 ", " c2 ", " p")),
         )
 
@@ -136,6 +139,19 @@ def test_a_row_is_unaffected_by_its_neighbours(bits):
     loud = torch.cat([x[:1], x[1:] * 1000])
     for (name, quiet_out), (_, loud_out) in zip(results(weight, x, bits), results(weight, loud, bits), strict=True):
         assert quiet_out[0].equal(loud_out[0]), name
+
+
+@each_dtype
+@pytest.mark.parametrize("k", [8200, 16400, 25003, 32768])
+def test_a_long_row_is_rounded_alike_in_any_batch(dtype, k):
+    """With few rows a cluster shares each, and every CTA of it must find the row's maximum."""
+    packed, counts = layout.pack(ops.quantize(torch.randn(40, k, device="cuda"), "nvfp4")), (20, 300, 600)
+    x = torch.randn(600, k, device="cuda", dtype=dtype)
+    x[range(20), torch.linspace(0, k - 1, 20).long()] = 300
+    names = set.intersection(*({plan.name for plan in offered("nvfp4", dtype, 8, m, 40, k)} for m in counts))
+    name = min(name for name in names if " p" not in name)
+    few, *more = (ops.run_plan(name, x[:m], *packed, None, 40)[:20] for m in counts)
+    assert few.isfinite().all() and all(few.equal(out) for out in more)
 
 
 @each_format
