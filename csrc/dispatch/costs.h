@@ -1,5 +1,5 @@
-// What the cost models share. Their constants were fitted to timings on an H100 (benchmarks/plans.py) and are
-// carried to other cards by clock, bandwidth and tensor rate.
+// What the cost models share. Their constants were fitted to timings on an H100 and an H200
+// (benchmarks/plans.py), and are carried to other cards by clock, bandwidth and tensor rate.
 #pragma once
 
 #include <algorithm>
