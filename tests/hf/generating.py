@@ -51,7 +51,7 @@ def assert_logits_agree(model, inputs, new_tokens=12, on="fused", in_fp32=None):
     expected = replay(model, inputs, output)
     worst = max(map(distance, output.logits, expected.logits))
     rounding = max(map(distance, expected.logits, replay(in_fp32, inputs, output).logits)) if in_fp32 else 0
-    assert worst < max(4 * torch.finfo(model.dtype).eps, 1e-5, 2 * rounding)
+    assert worst < max(4 * torch.finfo(model.dtype).eps, 1e-5, rounding)
     assert output.sequences[:, -new_tokens:].equal(torch.stack(output.logits, 1).argmax(-1))
     return output, expected
 
