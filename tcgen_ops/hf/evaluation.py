@@ -17,9 +17,11 @@ from tcgen_ops.nn.experts import FP4Experts
 from tcgen_ops.nn.fake import round_input
 from tcgen_ops.nn.linear import FP4Linear
 from tcgen_ops.nn.packed import PackedModule
+from tcgen_ops.nn.transforms import absorb_transforms
 from tcgen_ops.quantize.calibration.blocks import forward_replaced
 from tcgen_ops.quantize.calibration.sensitivity import fisher_loss
 from tcgen_ops.quantize.calibration.stages import arguments
+from tcgen_ops.quantize.selection import matrices_of
 
 _FITTING_ROUNDS = 4
 
@@ -102,7 +104,8 @@ def layer_losses(model: nn.Module, reference: Any, windows: Tensor) -> dict[str,
         if name in originals and isinstance(layer, FP4Experts):
             stand_ins[name] = layer
         elif name in originals and isinstance(layer, FP4Linear):
-            if layer.weight.numel() != originals[name].weight.numel():
+            sizes = [(matrix.out_features, matrix.in_features) for matrix in matrices_of(name, originals[name])]
+            if sizes != [(layer.out_features, layer.in_features)]:
                 raise ValueError(f"{name} has another size in the reference, so that is not this model's original")
             stand_ins[name] = _unfolded(layer, originals[name])
     watched: list[tuple[str, Tensor, Tensor]] = []
@@ -127,18 +130,20 @@ def layer_losses(model: nn.Module, reference: Any, windows: Tensor) -> dict[str,
     return dict(sorted(losses.items(), key=lambda item: -item[1]))
 
 
+def _weight_and_bias(layer: Any) -> tuple[Tensor, Tensor]:
+    """In fp32, with the transforms that some checkpoints put around a layer's weights."""
+    weight = layer.dequantize(torch.float32) if isinstance(layer, FP4Linear) else layer.weight.float()
+    weight = weight.T if matrices_of("", layer)[0].transposed else weight
+    return absorb_transforms(layer, weight, weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.float())
+
+
 @torch.no_grad()
 def _unfolded(layer: FP4Linear, original: Any) -> Callable[[Tensor], Tensor]:
     """`layer` on the scale of `original`: quantizers move a factor for each channel from one layer to the next."""
-    # Running a layer takes in the transforms that some checkpoints put around its weights.
-    units = original.weight.new_zeros(1 + layer.in_features, layer.in_features)
-    units[1:].fill_diagonal_(1)
-    ours, theirs = layer(units).float(), original(units).float()
-    our_bias, their_bias = ours[0].clone(), theirs[0].clone()
-    ours, theirs = ours[1:] - our_bias, theirs[1:] - their_bias
+    (ours, our_bias), (theirs, their_bias) = _weight_and_bias(layer), _weight_and_bias(original)
     products, squares, rows = ours * theirs, theirs.square(), torch.ones_like(our_bias)
     for _ in range(_FITTING_ROUNDS):
-        columns = (products @ rows / (squares @ rows.square())).nan_to_num(1.0)
-        rows = (columns @ products / (columns.square() @ squares)).nan_to_num(1.0)
+        columns = (rows @ products / (rows.square() @ squares)).nan_to_num(1.0)
+        rows = (products @ columns / (squares @ columns.square())).nan_to_num(1.0)
     columns, rows = (factors.where(factors != 0, 1.0) for factors in (columns, rows))
     return lambda x: ((layer((x / columns).to(x.dtype)) - our_bias) / rows + their_bias).to(x.dtype)

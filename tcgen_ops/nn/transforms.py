@@ -1,5 +1,6 @@
 """What some checkpoints do to a layer's input or output at run time."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,11 +34,11 @@ class Transform(nn.Module):
         bits = factor.to(torch.float32, copy=True).contiguous().view(torch.int32)
         self.register_buffer("factor_bits", bits, persistent=False)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, transposed: bool = False) -> Tensor:
         factor = self.factor_bits.view(torch.float32).to(x.device)
         if factor.dim() == 1:
             return (x * factor).to(x.dtype)
-        return (x.unflatten(-1, (-1, len(factor))) @ factor.to(x.dtype)).flatten(-2)
+        return (x.unflatten(-1, (-1, len(factor))) @ (factor.T if transposed else factor).to(x.dtype)).flatten(-2)
 
     def attach(self, layer: nn.Module, on_output: bool = False) -> None:
         """Apply this to `layer`'s input, ahead of the transforms it has, or to its output, after them."""
@@ -52,3 +53,16 @@ class Transform(nn.Module):
 
     def _on_output(self, layer: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
         return self(output)
+
+
+def absorb_transforms(layer: nn.Module, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """From `layer`'s weight and bias, those of a plain linear layer that computes what it does with its transforms."""
+
+    def transforms(hooks: Iterable[Any]) -> list[Transform]:
+        return [hook.__self__ for hook in hooks if isinstance(getattr(hook, "__self__", None), Transform)]
+
+    for transform in reversed(transforms(layer._forward_pre_hooks.values())):
+        weight = transform(weight, transposed=True)
+    for transform in transforms(layer._forward_hooks.values()):
+        weight, bias = transform(weight.T).T, transform(bias)
+    return weight, bias

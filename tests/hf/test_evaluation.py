@@ -11,6 +11,7 @@ import tcgen_ops
 from tcgen_ops import fake_quantized, quantize_model
 from tcgen_ops.cli import main
 from tcgen_ops.hf import evaluation
+from tcgen_ops.nn.transforms import Transform, absorb_transforms
 from tests.tiny import INPUT_IDS, distance, logits, tiny_model, tiny_tokenizer
 
 
@@ -77,6 +78,23 @@ def test_factors_moved_between_layers_are_no_loss():
         for model in (copy.deepcopy(original), folded)
     )
     assert moved == pytest.approx(plain, rel=0.5)
+
+
+def test_a_layers_transforms_are_absorbed_in_their_order():
+    layer, x = torch.nn.Linear(32, 48), torch.randn(5, 32)
+    for factor, on_output in ((8, 8), False), ((48,), True), ((32,), False), ((16, 16), True), ((16, 16), False):
+        Transform(torch.randn(factor)).attach(layer, on_output)
+    with torch.no_grad():
+        assert distance(F.linear(x, *absorb_transforms(layer, layer.weight, layer.bias)), layer(x)) < 1e-5
+
+
+def test_ranking_layers_takes_no_memory_by_the_square_of_their_width():
+    original = tiny_model(num_hidden_layers=1, intermediate_size=4096)
+    packed = quantize_model(copy.deepcopy(original), activation_bits=16, method="rtn")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        evaluation.layer_losses(packed, original, INPUT_IDS)
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 0 < largest <= 2 * original.model.layers[0].mlp.down_proj.weight.nbytes
 
 
 def test_the_command_lists_the_layers_that_lose_most(tmp_path, capsys):
