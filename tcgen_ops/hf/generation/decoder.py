@@ -149,9 +149,8 @@ class Decoder:
 
     def cos_and_sin(self, rotation: str | None, positions: Tensor) -> list[Tensor]:
         tables = self._rotary(self._norm.weight, positions[None], *([rotation] if rotation else []))
-        return [
-            table[0].repeat(1, self.rotated_dims(rotation) // table.shape[-1]) for table in tables
-        ]  # gpt-oss gives half
+        # gpt-oss gives half of each table.
+        return [table[0].repeat(1, self.rotated_dims(rotation) // table.shape[-1]) for table in tables]
 
     def __call__(self, tokens: Tensor, attend: Callable[[int, Tensor], Tensor], last: Tensor | None = None) -> Tensor:
         """The logits after `[batch, tokens]`. If there are several, `last` says which of each row counts.
