@@ -44,14 +44,12 @@ def replay(model, inputs, output, **options):
     return result
 
 
-def assert_logits_agree(model, inputs, new_tokens=12, on="fused", in_fp32=None):
-    """To the rounding of the dtype. A deep model amplifies that, and its copy `in_fp32` tells by how much."""
+def assert_logits_agree(model, inputs, new_tokens=12, on="fused"):
     output = model.generate(**inputs, max_new_tokens=new_tokens, return_dict_in_generate=True, output_logits=True)
     assert path(model) == on and len(output.logits) == new_tokens
     expected = replay(model, inputs, output)
     worst = max(map(distance, output.logits, expected.logits))
-    rounding = max(map(distance, expected.logits, replay(in_fp32, inputs, output).logits)) if in_fp32 else 0
-    assert worst < max(4 * torch.finfo(model.dtype).eps, 1e-5, rounding)
+    assert worst < max(4 * torch.finfo(model.dtype).eps, 1e-5)
     assert output.sequences[:, -new_tokens:].equal(torch.stack(output.logits, 1).argmax(-1))
     return output, expected
 

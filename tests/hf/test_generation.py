@@ -149,7 +149,7 @@ def test_real_weights(device, smollm):
     tcgen_ops.optimize(tcgen_ops.quantize_model(model, activation_bits=16, method="rtn"))
     tokenizer = transformers.AutoTokenizer.from_pretrained(smollm, padding_side="left")
     inputs = tokenizer(["The capital of France is", "Once"], padding=True, return_tensors="pt").to(device)
-    output, _ = assert_logits_agree(model, inputs, 6, in_fp32=copy.deepcopy(model).float())
+    output, _ = assert_logits_agree(model, inputs, 6)
     assert "Paris" in tokenizer.decode(output.sequences[0])
 
 
