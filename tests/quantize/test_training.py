@@ -26,6 +26,15 @@ def test_values_are_rounded_and_gradients_pass_straight_through(format, bits, de
     assert torch.equal(FP4Linear.from_quantized(layer.quantized_weight()).dequantize(), quantized.dequantize())
 
 
+def test_each_row_of_the_input_is_rounded_alone():
+    x = torch.randn(3, 64)
+    x[1] *= 1e6
+    x[2, 0] = torch.inf
+    rounded = round_input(x, formats.NVFP4, 4)
+    assert torch.equal(rounded[:1], formats.simulate_fp4_input(x[:1], "nvfp4"))
+    assert distance(rounded[1], x[1]) < 0.15 and rounded[2].isnan().all()
+
+
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_training_lowers_the_loss_and_the_export_computes_the_same(architecture):
     model = tiny_model(architecture)
