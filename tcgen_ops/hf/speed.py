@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tcgen_ops import ops
 from tcgen_ops.hf.generation import last_generation
@@ -60,19 +61,26 @@ def measure(model: Any, batch: int, prompt_tokens: int, new_tokens: int, repeats
     device, text_config = model.device, model.config.get_text_config()
     generator = torch.Generator().manual_seed(0)
     prompt = torch.randint(text_config.vocab_size, (batch, prompt_tokens), generator=generator).to(device)
+    mask = torch.ones_like(prompt)
 
-    def seconds(count: int) -> float:
-        start = time.perf_counter()
-        options = {"do_sample": False, "max_new_tokens": count, "eos_token_id": None, "pad_token_id": 0}
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), **options).cpu()
-        return time.perf_counter() - start
+    def seconds() -> tuple[float, float]:
+        """Of the prompt and of the rest, from one call: the prompt's time varies by more than a few steps take."""
+        marks = [time.perf_counter()]
+
+        def mark_first_scores(ids: Tensor, scores: Tensor) -> Tensor:
+            if len(marks) == 1:
+                scores[0, 0].cpu()  # Waits for the device.
+                marks.append(time.perf_counter())
+            return scores
+
+        options = {"do_sample": False, "max_new_tokens": new_tokens, "eos_token_id": None, "pad_token_id": 0}
+        model.generate(prompt, attention_mask=mask, logits_processor=[mark_first_scores], **options).cpu()
+        return marks[1] - marks[0], time.perf_counter() - marks[1]
 
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
-    seconds(new_tokens), seconds(1)
-    first, whole = (statistics.median(seconds(count) for _ in range(repeats)) for count in (1, new_tokens))
-    # On a busy machine a short run can take no longer than its own prompt.
-    decoding = whole - first if whole > first else whole
+    seconds()
+    first, decoding = map(statistics.median, zip(*(seconds() for _ in range(repeats)), strict=True))
     peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None
     rates = batch * prompt_tokens / first, batch * (new_tokens - 1) / decoding
     loop = route.path if (route := last_generation(model)) else "stock"

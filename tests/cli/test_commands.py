@@ -15,7 +15,7 @@ from transformers import PreTrainedTokenizerFast
 import tcgen_ops
 from tcgen_ops import ops
 from tcgen_ops.cli import main
-from tcgen_ops.hf import shapes
+from tcgen_ops.hf import shapes, speed
 from tcgen_ops.ops import first_use
 from tests.tiny import ARCHITECTURES, edit_tensors, logits, tiny_model
 
@@ -75,6 +75,16 @@ def test_bench(tcgen, dense, device, random):
     assert report["fp4"]["weight_bytes"] < report["dense"]["weight_bytes"]
     assert report["fp4"]["decode_tokens_per_s"] > 0
     assert "ratio" in tcgen("bench", model, *arguments)
+
+
+def test_an_erratic_prompt_leaves_the_decoding_rate_alone(monkeypatch):
+    model, prompts, spent = tiny_model(), iter([900, 40, 10, 700]), []
+    monkeypatch.setattr(speed, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    model.model.embed_tokens.register_forward_hook(
+        lambda _, args, __: spent.append(next(prompts) if args[0].shape[1] > 1 else 0.25)
+    )
+    measured = speed.measure(model, batch=2, prompt_tokens=8, new_tokens=5, repeats=3)
+    assert (measured.prompt_tokens_per_s, measured.decode_tokens_per_s) == (2 * 8 / 40, 2 / 0.25)
 
 
 @pytest.mark.parametrize("architecture", ["qwen2", "gpt2", "qwen3_moe", "gpt_oss"])
