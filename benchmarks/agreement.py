@@ -10,16 +10,15 @@ of a step's logits, in units of the dtype's epsilon.
 import argparse
 import copy
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
 import tcgen_ops
 from benchmarks.interfaces import print_row
-from tcgen_ops.hf import shapes
+from tcgen_ops.hf import running, shapes
 
 WIDTH, NEW_TOKENS = 5, 6
 
@@ -28,7 +27,7 @@ def load(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     if shapes.is_shape(name):
         model = shapes.random_model(shapes.config_of(name), device, dtype, "nvfp4", activation_bits=16)
     else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device)
+        model = running.load_original(name, device, dtype)
         tcgen_ops.quantize_model(model, activation_bits=16, method="rtn")
     model.generation_config.update(eos_token_id=None, pad_token_id=0)
     return tcgen_ops.optimize(model)
@@ -43,15 +42,17 @@ def texts(model: Any, batches: int) -> Tensor:
     return pairs
 
 
-def logits_along(model: Any, text: Tensor, **options: Any) -> Tensor:
-    def follow(ids: Tensor, scores: Tensor) -> Tensor:
-        return torch.full_like(scores, -torch.inf).scatter(1, text[:, ids.shape[1], None], 0.0)
+def follow(text: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    """A logits processor that allows only the next token of `text`."""
+    return lambda ids, scores: torch.full_like(scores, -torch.inf).scatter(1, text[:, ids.shape[1], None], 0.0)
 
+
+def logits_along(model: Any, text: Tensor, **options: Any) -> Tensor:
     mask = torch.ones_like(text[:, :WIDTH])
     mask[1, :-1] = 0
     options |= {"max_new_tokens": NEW_TOKENS, "return_dict_in_generate": True, "output_logits": True}
     return torch.stack(
-        model.generate(text[:, :WIDTH], attention_mask=mask, logits_processor=[follow], **options).logits
+        model.generate(text[:, :WIDTH], attention_mask=mask, logits_processor=[follow(text)], **options).logits
     )
 
 
@@ -65,7 +66,7 @@ def comparisons(model: Any, exact: Any, text: Tensor) -> Iterator[tuple[str, Ten
     assert route is not None and ours.isfinite().all()
     yield f"The {route.path} path, from the stock loop", ours, stock
     with model.model.layers[0].input_layernorm.register_forward_hook(flip_one_bit):
-        yield "The stock loop with one last bit flipped", logits_along(model, text, disable_compile=True), stock
+        yield "The stock loop with a last bit flipped a step", logits_along(model, text, disable_compile=True), stock
     usual = model.config._attn_implementation
     model.set_attn_implementation("eager")
     yield "The stock loop with eager attention", logits_along(model, text, disable_compile=True), stock

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import tcgen_ops
+from benchmarks.agreement import follow
 from benchmarks.peers import Humming
 from benchmarks.timing import Replay, microseconds
 from tcgen_ops.hf import shapes
@@ -137,11 +138,8 @@ def report_agreement(model: Any, shifted: bool) -> None:
     """The stock loop is led along the same tokens. fp32 on the same weights tells rounding from error."""
     wanted: dict[str, Any] = {"return_dict_in_generate": True, "output_logits": True}
     ours, taken = generate(model, 1, 24, 8, shifted=shifted, **wanted)[0], path(model)
-
-    def follow(ids: Tensor, scores: Tensor) -> Tensor:
-        return torch.full_like(scores, -torch.inf).scatter(1, ours.sequences[:, ids.shape[1], None], 0.0)
-
-    stock = generate(model, 1, 24, 8, shifted=shifted, logits_processor=[follow], disable_compile=True, **wanted)[0]
+    led = [follow(ours.sequences)]
+    stock = generate(model, 1, 24, 8, shifted=shifted, logits_processor=led, disable_compile=True, **wanted)[0]
     fast, slow, ids = torch.cat(ours.logits), torch.cat(stock.logits), ours.sequences[:, :-1]
     with torch.no_grad():
         positions = torch.arange(ids.shape[1], device=ids.device)[None] + shifted

@@ -1,6 +1,7 @@
 """Optimized models, and holding their generation against the stock loop's."""
 
 import torch
+import transformers
 
 import tcgen_ops
 from tcgen_ops.hf.generation import coverage
@@ -25,6 +26,15 @@ def prompt(model, lengths=(9, 4, 1)):
     mask = torch.arange(width) >= width - torch.tensor(lengths)[:, None]
     ids = torch.randint(3, 98, mask.shape, generator=generator) * mask
     return {"input_ids": ids.to(model.device), "attention_mask": mask.long().to(model.device)}
+
+
+def real_model(folder, device, dtype):
+    """Packed, with its tokenizer and two prompts, of which one is padded."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
+    tcgen_ops.quantize_model(model, activation_bits=16, method="rtn")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+    inputs = tokenizer(["The capital of France is", "Once"], padding=True, return_tensors="pt").to(device)
+    return model, tokenizer, inputs
 
 
 def path(model):

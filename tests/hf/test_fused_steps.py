@@ -8,13 +8,12 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-import transformers
 
-import tcgen_ops
 from tcgen_ops.hf.generation.decoder import Decoder
 from tcgen_ops.ops import attention
+from tests.hf.generating import real_model
 
-PROMPTS, NEW_TOKENS = ["The capital of France is", "Once"], 6
+NEW_TOKENS = 6
 
 
 def watch_the_stock_loop(model, inputs):
@@ -56,10 +55,7 @@ def fused_steps(decoder, block, layer, seen, row, length):
 @torch.no_grad()
 def distances(folder, device, dtype):
     """For each kind of step, that of every token in every block, in eps."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
-    tcgen_ops.quantize_model(model, activation_bits=16, method="rtn")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
-    inputs = tokenizer(PROMPTS, padding=True, return_tensors="pt").to(device)
+    model, _, inputs = real_model(folder, device, dtype)
     seen, decoder, found = watch_the_stock_loop(model, inputs), Decoder(model), defaultdict(list)
     for block, layer in zip(decoder.blocks, model.model.layers, strict=True):
         for row, length in enumerate(inputs.attention_mask.sum(1).tolist()):

@@ -19,7 +19,16 @@ import tcgen_ops
 from tcgen_ops.hf.generation import loop
 from tcgen_ops.nn.transforms import Transform
 from tcgen_ops.ops import graphs
-from tests.hf.generating import WIDE, assert_cache_continues, assert_logits_agree, packed, path, prompt, rope
+from tests.hf.generating import (
+    WIDE,
+    assert_cache_continues,
+    assert_logits_agree,
+    packed,
+    path,
+    prompt,
+    real_model,
+    rope,
+)
 from tests.replay import graphs_on_the_cpu
 from tests.tiny import all_tensors, assert_same_tensors, distance, stored_bytes, tiny_model, tiny_tokenizer
 
@@ -145,11 +154,8 @@ def test_layers_of_mixed_kinds(device, quantization):
 
 def test_real_weights(device, smollm):
     dtype = torch.float32 if device == "cpu" else torch.float16
-    model = transformers.AutoModelForCausalLM.from_pretrained(smollm, dtype=dtype, device_map=device)
-    tcgen_ops.optimize(tcgen_ops.quantize_model(model, activation_bits=16, method="rtn"))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm, padding_side="left")
-    inputs = tokenizer(["The capital of France is", "Once"], padding=True, return_tensors="pt").to(device)
-    output, _ = assert_logits_agree(model, inputs, 6)
+    model, tokenizer, inputs = real_model(smollm, device, dtype)
+    output, _ = assert_logits_agree(tcgen_ops.optimize(model), inputs, 6)
     assert "Paris" in tokenizer.decode(output.sequences[0])
 
 
