@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 
 import tcgen_ops
-from benchmarks.agreement import follow
 from benchmarks.peers import Humming
 from benchmarks.timing import Replay, microseconds
 from tcgen_ops.hf import shapes
@@ -26,6 +25,7 @@ from tcgen_ops.ops import attention
 from tcgen_ops.ops.library import native
 
 PROMPT_TOKENS, NEW_TOKENS, LONG_PROMPT_TOKENS = 128, 256, 2048
+SAMPLED: dict[str, Any] = {"do_sample": True, "temperature": 0.6, "top_p": 0.9}
 # The rows of the shapes' table: a shape, its format, and the contexts.
 SHAPES = (
     ("llama-3.2-1b", "nvfp4", [128]),
@@ -134,27 +134,13 @@ def report_new_lengths(model: Any, **options: Any) -> None:
     print(f"{path(model)}: a new prompt length takes at most {1e3 * max(stalls):.0f} ms longer than its repeat")
 
 
-def report_agreement(model: Any, shifted: bool) -> None:
-    """The stock loop is led along the same tokens. fp32 on the same weights tells rounding from error."""
-    wanted: dict[str, Any] = {"return_dict_in_generate": True, "output_logits": True}
-    ours, taken = generate(model, 1, 24, 8, shifted=shifted, **wanted)[0], path(model)
-    led = [follow(ours.sequences)]
-    stock = generate(model, 1, 24, 8, shifted=shifted, logits_processor=led, disable_compile=True, **wanted)[0]
-    fast, slow, ids = torch.cat(ours.logits), torch.cat(stock.logits), ours.sequences[:, :-1]
-    with torch.no_grad():
-        positions = torch.arange(ids.shape[1], device=ids.device)[None] + shifted
-        exact = model.float()(ids, position_ids=positions).logits[0, -len(fast) :]
-    pairs = {"ours to stock": (fast, slow), "ours to fp32": (fast, exact), "stock to fp32": (slow, exact)}
-    distances = ", ".join(f"{name} {((a - b).norm(dim=1) / b.norm(dim=1)).max():.4f}" for name, (a, b) in pairs.items())
-    print(f"{taken}: largest relative distance of a step's logits: {distances}; finite: {bool(fast.isfinite().all())}")
-
-
 def decode(args: argparse.Namespace) -> None:
     model = shared_model(args.model, 4)
     for batch in args.batch:
         rate = report_decoding("nvfp4", model, batch, repeats=3)
         print(f"  that is {rate / batch * step_bytes(model, batch, PROMPT_TOKENS + NEW_TOKENS // 2) / 1e9:.0f} GB/s")
-    report_decoding("nvfp4, sampled", model, 1, do_sample=True, top_p=0.9)
+        for top_k in 50, 0:
+            report_decoding(f"nvfp4, sampled with top-k {top_k}", model, batch, repeats=3, **SAMPLED, top_k=top_k)
     report_decoding("nvfp4 with its head", tcgen_ops.optimize(random_model(args.model, quantize_head=True)), 1)
 
 
@@ -220,11 +206,6 @@ def graph(args: argparse.Namespace) -> None:
     print(f"the stock loop decodes {8 / (whole - first):.0f} tokens/s on the same layers")
 
 
-def logits(args: argparse.Namespace) -> None:
-    for shifted in False, True:
-        report_agreement(tcgen_ops.optimize(random_model(args.model, activation_bits=16)), shifted)
-
-
 def table(args: argparse.Namespace) -> None:
     """Decoding alone at batch 1, timed as `tcgen bench` does. The stock loop is slow, and gets fewer tokens."""
     shared_model.cache_clear()
@@ -244,7 +225,7 @@ def table(args: argparse.Namespace) -> None:
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "decode": decode, "lora": lora, "prompt": prompt, "attention": prompt_attention, "repeats": repeats, "graph": graph,
-    "logits": logits, "peer": peer, "shapes": table,
+    "peer": peer, "shapes": table,
 }  # fmt: skip
 
 

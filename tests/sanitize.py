@@ -4,7 +4,7 @@ import torch
 
 from tcgen_ops import formats, ops
 from tcgen_ops.nn.fused import Projection
-from tcgen_ops.ops import attention, fp8, fused, layout, mixture
+from tcgen_ops.ops import attention, fp8, fused, layout, mixture, sampling
 from tcgen_ops.ops.conformance import Case, Trial
 from tests.ops.test_fused import on_gpu, random_adapters, random_gemma_norms, random_heads, random_layer, random_norm
 from tests.ops.test_gemm import variety
@@ -92,6 +92,8 @@ def main():
             layout.unpack(*packed, 33, 70, divides=False)
     _, _, places = ops.route(torch.randint(9, (37, 3), device=device), 9)
     ops.combine(torch.randn(111, 24, device=device).half(), places, torch.rand(37, 3, device=device))
+    for width, top_k in (101, 0), (20001, 50), (20001, 5000):
+        sampling.truncate(torch.randn(2, width, device=device), top_k, 0.9)
     run_fp8_weights()
     run_fused()
     torch.cuda.synchronize()

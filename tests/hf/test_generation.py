@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tcgen_ops
-from tcgen_ops.hf.generation import loop
 from tcgen_ops.nn.transforms import Transform
 from tcgen_ops.ops import graphs
 from tests.hf.generating import (
@@ -245,14 +244,6 @@ def test_other_options_run_the_stock_loop(model, on, options, reason):
     plain.__class__ = getattr(transformers, type(model).__name__)
     assert actual.equal(run(plain.generate))
     assert_logits_agree(model, prompt(model), 2, on)
-
-
-@settings(max_examples=20)
-@given(st.sampled_from([1, 101, 96, 512]), st.integers(0, 100))
-def test_the_first_of_the_best_scores_wins(device, vocabulary, seed):
-    values = torch.tensor([-torch.inf, 0, 1, 2, torch.nan][: 1 + seed % 5], device=device)
-    scores = values[torch.randint(len(values), (3, vocabulary), generator=torch.Generator().manual_seed(seed))]
-    assert loop._argmax(scores).equal(scores.argmax(1))
 
 
 def test_only_models_that_generate_are_taken():

@@ -4,7 +4,6 @@ The next forward pass is queued before the host looks at a token. If that token 
 nothing that a caller can see has run ahead: processors, criteria, streamers and random numbers go as in the stock loop.
 """
 
-import math
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import EosTokenCriteria, MaxLengthCriteria
 
-from tcgen_ops.ops import graphs
+from tcgen_ops.hf.generation import choice
 
 
 def length_limit(criteria: Any) -> int | None:
@@ -47,21 +46,6 @@ class _Mailbox:
         return [copy.clone() for copy in self._copies]  # A streamer may keep them, and pinned memory is scarce.
 
 
-def _argmax(scores: Tensor) -> Tensor:
-    """torch gives each row to one CTA: 29 us for 128k scores on an H100. In two rounds the first best wins too."""
-    runs = math.gcd(scores.shape[1], 128)
-    best, places = scores.unflatten(1, (runs, -1)).max(dim=2)
-    run = best.argmax(dim=1, keepdim=True)
-    return places.gather(1, run).add(run, alpha=scores.shape[1] // runs).squeeze(1)
-
-
-def _choose(scores: Tensor, sample: bool) -> Tensor:
-    if not sample:
-        return _argmax(scores)
-    with graphs.capturing:
-        return torch.multinomial(scores.softmax(dim=-1), num_samples=1).squeeze(1)
-
-
 def decode(
     ids: Tensor,
     logits: Tensor,
@@ -87,11 +71,12 @@ def decode(
     mailbox = _Mailbox(ids.device) if kinds or streamer is not None else None
     # These two need only the last token and the length, and on the card they would cost ten kernels a step.
     judged_on_host = kinds <= {EosTokenCriteria}
+    processors, choose = choice.fuse_truncation(processors), choice.draw if config.do_sample else choice.best
 
     while ids.shape[1] < max_length:
         outputs = {"logits": logits, "scores": processors(ids, logits)}
         kept = {name: (*earlier, outputs[name]) for name, earlier in kept.items()}
-        tokens = _choose(outputs["scores"], config.do_sample)
+        tokens = choose(outputs["scores"])
         if pads and finished.any():
             tokens = torch.where(finished.to(ids.device, non_blocking=True), config._pad_token_tensor, tokens)
         ids = torch.cat([ids, tokens[:, None]], dim=-1)
