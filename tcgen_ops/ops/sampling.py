@@ -8,7 +8,7 @@ from torch import Tensor
 from tcgen_ops.ops.library import WITH_CUDA, native
 
 _MAX_WIDTH = 1 << 23  # from csrc/fused/truncation.h
-_MAX_LISTED_K = 128  # Its candidates fit in shared memory, up to a vocabulary of about 350,000.
+_MAX_LISTED_K = 128  # Its candidates fit in shared memory, even with the 262,000 tokens of Gemma 3.
 
 
 def suits(scores: Tensor, top_k: int) -> bool:
